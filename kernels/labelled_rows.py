@@ -1,0 +1,114 @@
+"""Cuts a sequence's labelled rows into chunks, and moves each chunk between the ranks that share the vocabulary.
+
+Shapes: T tokens, N of them labelled, C of those in a chunk; this rank holds L tokens, and M of those are labelled.
+With sequence parallelism each chunk has one owner, which broadcasts its rows and receives their summed gradient, so
+no buffer grows with the sequence. Every rank has all the labels, and so agrees on the chunks without being told.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_memfix.kernels.cross_entropy import merge_statistics
+from megatron_memfix.kernels.rows import gather_rows
+
+IGNORE_INDEX = -100
+
+
+@dataclass(frozen=True)
+class Chunk:
+    span: slice  # among the N labelled rows
+    held: slice | None  # among the M that this rank holds, or None on the other ranks
+    owner: int  # the part of the sequence that it comes from
+
+
+class LabelledRows:
+    """Making one waits for the device once, to learn how many rows each part of the sequence has."""
+
+    def __init__(
+        self,
+        labels_T: Tensor,
+        shard_vocabulary: int,
+        chunk_tokens: int,
+        group: dist.ProcessGroup | None,
+        sequence_parallel: bool,
+    ) -> None:
+        rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+        self.group = group if ranks > 1 else None
+        self.sequence_parallel = sequence_parallel and ranks > 1
+        part, parts = (rank, ranks) if self.sequence_parallel else (0, 1)
+        self.tokens = len(labels_T)
+        local_tokens = self.tokens // parts
+
+        labelled_T = labels_T != IGNORE_INDEX
+        labelled_PL = labelled_T.reshape(parts, local_tokens)
+        counts = _count_labels(labels_T, labelled_PL, shard_vocabulary * ranks)
+        self.chunks = _cut(counts, part, chunk_tokens)
+        self.num_held = counts[part]
+        # `nonzero` would wait for the device again.
+        self.positions_N = labelled_T.to(torch.int8).argsort(descending=True, stable=True)[: sum(counts)]
+        self.columns_N = labels_T[self.positions_N].long() - rank * shard_vocabulary
+        self._local = slice(part * local_tokens, (part + 1) * local_tokens)
+        self._local_positions_M = self.positions_N[sum(counts[:part]) : sum(counts[: part + 1])] - self._local.start
+        self._held_row_L1 = (labelled_PL[part].cumsum(0, dtype=torch.int32) * labelled_PL[part] - 1)[:, None]
+
+    def fetch(self, hidden_LD: Tensor, chunk: Chunk) -> Tensor:
+        """The chunk's hidden states, on every rank."""
+        if chunk.held is None:
+            hidden_CD = hidden_LD.new_empty(chunk.span.stop - chunk.span.start, hidden_LD.shape[1])
+        else:
+            hidden_CD = hidden_LD.index_select(0, self._local_positions_M[chunk.held])
+        if self.sequence_parallel:
+            dist.broadcast(hidden_CD, self._global_rank(chunk), group=self.group)
+        return hidden_CD
+
+    def merge(self, stats_C3: Tensor) -> Tensor:
+        """The softmax statistics of the whole vocabulary, from this shard's."""
+        if self.group is None:
+            return stats_C3
+        gathered = stats_C3.new_empty(self.group.size() * len(stats_C3), 3)
+        dist.all_gather_into_tensor(gathered, stats_C3, group=self.group)
+        return merge_statistics(gathered.view(self.group.size(), -1, 3))
+
+    def reduce_hidden_gradient(self, grad_CV: Tensor, weight_VD: Tensor, chunk: Chunk, grad_MD: Tensor) -> None:
+        """Write grad @ weight, summed over the vocabulary's shards, to the chunk's rows wherever they are held."""
+        grad_CD = torch.mm(grad_CV, weight_VD, out=None if chunk.held is None else grad_MD[chunk.held])
+        if self.sequence_parallel:
+            dist.reduce(grad_CD, self._global_rank(chunk), group=self.group)
+        elif self.group is not None:
+            dist.all_reduce(grad_CD, group=self.group)
+
+    def spread_gradient(self, grad_MD: Tensor, scale_T: Tensor | None = None) -> Tensor:
+        """The gradient of all L tokens: zero where unlabelled, and elsewhere times `scale_T`, in fp32."""
+        return gather_rows(grad_MD, self._held_row_L1, None if scale_T is None else scale_T[self._local, None])
+
+    def spread_loss(self, loss_N: Tensor) -> Tensor:
+        return loss_N.new_zeros(self.tokens).index_copy_(0, self.positions_N, loss_N)
+
+    def _global_rank(self, chunk: Chunk) -> int:
+        assert self.group is not None
+        return dist.get_global_rank(self.group, chunk.owner)
+
+
+def _count_labels(labels_T: Tensor, labelled_PL: Tensor, vocabulary: int) -> list[int]:
+    stray_T = labelled_PL.reshape(-1) & ((labels_T < 0) | (labels_T >= vocabulary))
+    *counts, strays = torch.cat([labelled_PL.sum(1), stray_T.sum(0, keepdim=True)]).tolist()
+    if strays:
+        raise ValueError(
+            f"label {int(labels_T[stray_T][0])} is outside the vocabulary of {vocabulary}. Check that the tokenizer "
+            f"belongs to the model, and mark tokens that take no loss with {IGNORE_INDEX}."
+        )
+    return counts
+
+
+def _cut(counts: list[int], part: int, chunk_tokens: int) -> list[Chunk]:
+    chunks, before = [], 0
+    for owner, count in enumerate(counts):
+        for start in range(0, count, chunk_tokens):
+            stop = min(start + chunk_tokens, count)
+            held = slice(start, stop) if owner == part else None
+            chunks.append(Chunk(slice(before + start, before + stop), held, owner))
+        before += count
+    return chunks

@@ -1,0 +1,91 @@
+"""Sorts tokens by expert and back. `permute` and `unpermute` are transposes, so each is the other's backward.
+
+Shapes: T tokens, E experts, K slots a token, R rows in expert order, D hidden size. Nothing here waits for the device.
+Every row below R must appear exactly once in `rows_TK`, as it does in the result of `build_row_map`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron_memfix.kernels.row_map import row_map
+from megatron_memfix.kernels.rows import gather_rows, scatter_rows
+
+
+def build_row_map(routing_map_TE: Tensor, slots: int) -> tuple[Tensor, Tensor]:
+    """Each token's rows (int32) and experts (int64, ascending), both [T, slots], and -1 where it has fewer.
+
+    Rows are ordered by expert and then by token, as in Megatron's `permute`. A token with more than `slots`
+    experts fails an assertion on the device.
+    """
+    if routing_map_TE.dim() != 2 or routing_map_TE.dtype != torch.bool or routing_map_TE.shape[1] == 0:
+        raise ValueError(f"the routing map must be bool [tokens, experts], not {_describe(routing_map_TE)}")
+    if slots < 1 or routing_map_TE.shape[0] * slots >= 2**31:
+        raise ValueError(f"need at least 1 slot and under 2^31 in all, not {slots} for {len(routing_map_TE)} tokens")
+    return row_map(routing_map_TE, slots)
+
+
+def permute(tokens_TD: Tensor, rows_TK: Tensor, num_rows: int) -> Tensor:
+    """Copy each token to its rows. Backward keeps only `rows_TK`."""
+    _check_rows(tokens_TD, rows_TK, num_rows)
+    if len(tokens_TD) != len(rows_TK):
+        raise ValueError(f"got {len(tokens_TD)} tokens, but a row map for {len(rows_TK)}")
+    return _Permute.apply(tokens_TD, rows_TK, num_rows)
+
+
+def unpermute(permuted_RD: Tensor, rows_TK: Tensor, probs_TK: Tensor | None = None) -> Tensor:
+    """Sum each token's rows in fp32, weighted by `probs_TK`. Backward keeps the rows only for the gradient of those."""
+    _check_rows(permuted_RD, rows_TK, len(permuted_RD))
+    if probs_TK is not None and probs_TK.shape != rows_TK.shape:
+        raise ValueError(f"probs must have the row map's shape {list(rows_TK.shape)}, not {list(probs_TK.shape)}")
+    return _Unpermute.apply(permuted_RD, rows_TK, probs_TK)
+
+
+def permute_probs(probs_TE: Tensor, rows_TK: Tensor, experts_TK: Tensor, num_rows: int) -> Tensor:
+    """The probability that belongs to each row."""
+    probs_TK = probs_TE.gather(1, experts_TK.clamp(min=0).long())
+    # Row -1 is one extra row, which is dropped: picking out the used slots would synchronise.
+    return probs_TE.new_empty(num_rows + 1).index_put_((rows_TK,), probs_TK)[:num_rows]
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens_TD: Tensor, rows_TK: Tensor, num_rows: int) -> Tensor:
+        ctx.save_for_backward(rows_TK)
+        return scatter_rows(tokens_TD, rows_TK, num_rows, None, None)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_RD: Tensor) -> tuple[Tensor, None, None]:
+        (rows_TK,) = ctx.saved_tensors
+        return gather_rows(grad_RD, rows_TK, None), None, None
+
+
+class _Unpermute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, permuted_RD: Tensor, rows_TK: Tensor, probs_TK: Tensor | None) -> Tensor:
+        ctx.num_rows = len(permuted_RD)
+        ctx.save_for_backward(rows_TK, probs_TK, permuted_RD if ctx.needs_input_grad[2] else None)
+        return gather_rows(permuted_RD, rows_TK, probs_TK)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_TD: Tensor) -> tuple[Tensor, None, Tensor | None]:
+        rows_TK, probs_TK, permuted_RD = ctx.saved_tensors
+        grad_RD, dots_TK = scatter_rows(grad_TD, rows_TK, ctx.num_rows, probs_TK, permuted_RD)
+        return grad_RD, None, None if permuted_RD is None else dots_TK.to(probs_TK.dtype)
+
+
+def _check_rows(matrix: Tensor, rows_TK: Tensor, num_rows: int) -> None:
+    if matrix.dim() != 2:
+        raise ValueError(f"expected a matrix with one row a token, not {_describe(matrix)}")
+    if rows_TK.dim() != 2 or rows_TK.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"the row map must be int32 or int64 [tokens, slots], not {_describe(rows_TK)}")
+    if not 0 <= num_rows <= rows_TK.numel():
+        raise ValueError(f"a row map of shape {list(rows_TK.shape)} cannot name {num_rows} rows")
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
