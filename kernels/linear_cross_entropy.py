@@ -19,7 +19,7 @@ from megatron_memfix.kernels.cross_entropy import (
     statistics_dtype,
 )
 from megatron_memfix.kernels.labelled_rows import Chunk, LabelledRows
-from megatron_memfix.kernels.weight_gradient import add_weight_gradient
+from megatron_memfix.kernels.weight_gradient import add_weight_gradient_
 
 # A frozen head's gradient is formed before the loss scale is known, and most of a large vocabulary's probabilities
 # are below fp16's range. This lifts them into it, and cannot overflow while the weights are under 32.
@@ -104,7 +104,7 @@ class _TrainedHead(torch.autograd.Function):
             softmax_gradient_(logits_CV, rows.columns_N[chunk.span], stats_N3[chunk.span], grad_N[chunk.span])
             if grad_MD is not None:
                 rows.reduce_hidden_gradient(logits_CV, weight_VD, chunk, grad_MD)
-            add_weight_gradient(logits_CV, hidden_CD, total_VD)
+            add_weight_gradient_(logits_CV, hidden_CD, total_VD)
             del logits_CV
         grad_TD = None if grad_MD is None else rows.spread_gradient(grad_MD)
         return grad_TD, _hand_over(total_VD, weight_VD, ctx.main_grad), None

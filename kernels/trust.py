@@ -1,16 +1,16 @@
 """Chooses between a kernel and its plain-torch reference, after comparing the two once on each device and dtype."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from triton.errors import TritonError
 
 logger = logging.getLogger("megatron_memfix")
 
@@ -48,12 +48,18 @@ class Kernel:
 
     def __call__(self, first: Tensor, *rest: Any) -> Any:
         with _made_current(first.device):
-            if self.verdict(first.device, first.dtype) == PASSED:
-                try:
+            if self.verdict(first.device, first.dtype) != PASSED:
+                return self.reference(first, *rest)
+            try:
+                with _collected() if first.device.type == "cpu" else contextlib.nullcontext():
                     return self.fast(first, *rest)
-                except TritonError as error:  # Each width compiles anew. Nothing was launched, so nothing was written.
-                    self._distrust(first.device, first.dtype, _describe(error))
-            return self.reference(first, *rest)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # Each width compiles anew, and a launch that fails has written nothing.
+                reason = _describe(error)
+            result = self.reference(first, *rest)  # If this raises too, the input is at fault and the kernel is not.
+            self._distrust(first.device, first.dtype, reason)
+            return result
 
     def verdict(self, device: torch.device, dtype: torch.dtype) -> str:
         if dtype not in self.dtypes or not self.runs_on(device):
@@ -115,6 +121,19 @@ def _worst(verdicts: list[str]) -> str:
 def _made_current(device: torch.device) -> contextlib.AbstractContextManager:
     """Triton launches on the current device, wherever its arguments live."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _collected() -> Iterator[None]:
+    """Triton's interpreter leaves its arguments in a reference cycle. Kept young, it is cheap to free at once."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if was_enabled:
+            gc.enable()
 
 
 def _results(implementation: Callable[..., Any], sample: tuple, device: torch.device) -> list[Tensor]:

@@ -4,19 +4,12 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from megatron_memfix.kernels.trust import Kernel
 
 # Large enough to fill an H100 with one GEMM, and small enough for its 50 MB of L2 cache.
 SLAB_ELEMENTS = 2**24
-
-
-def add_weight_gradient(grad_CV: Tensor, hidden_CD: Tensor, total_VD: Tensor) -> None:
-    """total += grad.T @ hidden"""
-    if total_VD.dtype == grad_CV.dtype:
-        total_VD.addmm_(grad_CV.T, hidden_CD)
-    else:
-        _MIXED_PRECISION(grad_CV, hidden_CD, total_VD)
 
 
 def _add_in_gemm(grad_CV: Tensor, hidden_CD: Tensor, total_VD: Tensor) -> None:
@@ -43,3 +36,20 @@ def _samples(generator: torch.Generator, dtype: torch.dtype) -> Iterator[tuple]:
 _MIXED_PRECISION = Kernel(
     "weight_gradient", _add_in_gemm, _add_in_slabs, _samples, (torch.bfloat16, torch.float16), _has_mixed_gemm
 )
+
+
+@torch.library.custom_op("megatron_memfix::add_weight_gradient_", mutates_args=("total_VD",))
+def add_weight_gradient_(grad_CV: Tensor, hidden_CD: Tensor, total_VD: Tensor) -> None:
+    """total += grad.T @ hidden"""
+    if total_VD.dtype == grad_CV.dtype:
+        total_VD.addmm_(grad_CV.T, hidden_CD)
+    else:
+        _MIXED_PRECISION(grad_CV, hidden_CD, total_VD)
+
+
+add_weight_gradient_.register_fake(lambda *arguments: None)
+
+
+@register_flop_formula(torch.ops.megatron_memfix.add_weight_gradient_)
+def _flops(grad_shape: torch.Size, hidden_shape: torch.Size, total_shape: torch.Size, **outputs: object) -> int:
+    return 2 * grad_shape[0] * total_shape.numel()
