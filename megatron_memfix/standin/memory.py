@@ -1,0 +1,123 @@
+"""What the stand-in's `torch.cuda` reports about memory: a meter that can be swapped, and one that measures."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+H800_BYTES = int(79.6 * 2**30)
+
+
+class Meter:
+    """A card on which nothing is ever allocated. Subclasses count."""
+
+    card_bytes = H800_BYTES
+
+    def allocated(self) -> int:
+        return 0
+
+    def peak(self) -> int:
+        return 0
+
+    def reset_peak(self) -> None:
+        pass
+
+    def on_host(self) -> contextlib.AbstractContextManager[None]:
+        """What is allocated inside is pinned host memory."""
+        return contextlib.nullcontext()
+
+
+class LiveBytes(Meter, TorchDispatchMode):
+    """Measures the storages that operators make inside `with LiveBytes():`, for as long as each one lives.
+
+    Pinned memory counts as `host_bytes`, the rest as the device's. Scratch memory inside one operator is not seen.
+    """
+
+    def __init__(self, card_bytes: int = H800_BYTES) -> None:
+        TorchDispatchMode.__init__(self)
+        self.card_bytes = card_bytes
+        self.device_bytes = self.device_peak = self.host_bytes = self.host_peak = 0
+        self._sizes: dict[int, tuple[int, bool]] = {}
+        self._pinning = False
+
+    def allocated(self) -> int:
+        return self.device_bytes
+
+    def peak(self) -> int:
+        return max(self.device_peak, self.device_bytes)
+
+    def reset_peak(self) -> None:
+        self.device_peak = self.device_bytes
+
+    @contextlib.contextmanager
+    def on_host(self) -> Iterator[None]:
+        self._pinning = True
+        try:
+            yield
+        finally:
+            self._pinning = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.is_view:
+            return result
+        for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout is torch.strided:
+                self._book(tensor.untyped_storage())
+        # `torch.empty(n).pin_memory()` never touches a device, so an empty tensor counts from the next operator on.
+        if not self._pinning and func is not torch.ops.aten.empty.memory_format:
+            self.device_peak = max(self.device_peak, self.device_bytes)
+        self.host_peak = max(self.host_peak, self.host_bytes)
+        return result
+
+    def _book(self, storage: torch.UntypedStorage) -> None:
+        key, size = id(storage), storage.nbytes()
+        if key not in self._sizes:
+            self._sizes[key] = 0, self._pinning
+            weakref.finalize(storage, self._forget, key).atexit = False
+        self._resize(key, size)
+
+    def _resize(self, key: int, size: int) -> None:
+        before, pinned = self._sizes[key]
+        self._sizes[key] = size, pinned
+        if pinned:
+            self.host_bytes += size - before
+        else:
+            self.device_bytes += size - before
+
+    def _forget(self, key: int) -> None:
+        self._resize(key, 0)
+        del self._sizes[key]
+
+
+meter: Meter = Meter()
+_pinned: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+
+def use_meter(new: Meter) -> None:
+    """Answer `torch.cuda.memory_allocated`, `mem_get_info` and their kin from `new`."""
+    global meter
+    meter = new
+
+
+def mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
+    storage = tensor.untyped_storage()
+    _pinned[id(storage)] = storage
+    return tensor
+
+
+def is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
+    return id(tensor.untyped_storage()) in _pinned
+
+
+def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+    if is_pinned(tensor):
+        return tensor
+    with meter.on_host():
+        return mark_pinned(tensor.clone())

@@ -1,0 +1,92 @@
+"""What is one CUDA kernel in Transformer Engine is one operator here, in the namespace `standin`.
+
+A dispatch mode therefore sees a kernel's results and none of its scratch, and fake tensors pass through it without a
+value being read. Each computes in fp32 or better and rounds once, as the kernels do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("standin", "DEF")
+
+
+def kernel(shapes: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """Make the function an operator. `shapes` takes the same arguments and returns empty results."""
+
+    def define(function: Callable[..., Any]) -> Any:
+        name = function.__name__
+        _library.define(name + torch.library.infer_schema(function, mutates_args=mutates))
+        _library.impl(name, function, "CPU")
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"standin::{name}", shapes, lib=_library)
+        return getattr(torch.ops.standin, name).default
+
+    return define
+
+
+def wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@kernel(lambda out_MN, *rest: None, mutates=("out_MN",))
+def gemm(out_MN: Tensor, a_MK: Tensor, b_KN: Tensor, accumulate: bool) -> None:
+    if a_MK.dtype != b_KN.dtype or out_MN.shape != (len(a_MK), b_KN.shape[1]):
+        operands = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in (a_MK, b_KN, out_MN))
+        raise RuntimeError(f"GEMM not possible: {operands}")
+    product_MN = wide(a_MK) @ wide(b_KN)
+    out_MN.copy_(product_MN + out_MN if accumulate else product_MN)
+
+
+def matmul(a_xK: Tensor, b_KN: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    out_xN = a_xK.new_empty((*a_xK.shape[:-1], b_KN.shape[1]), dtype=dtype)
+    gemm(rows(out_xN), rows(a_xK), b_KN, False)
+    return out_xN
+
+
+def rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _norm_shapes(x_TD: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    dtype = torch.promote_types(x_TD.dtype, torch.float32)
+    centred = rest[1] is not None
+    return (
+        torch.empty_like(x_TD),
+        x_TD.new_empty(len(x_TD) * centred, dtype=dtype),
+        x_TD.new_empty(len(x_TD), dtype=dtype),
+    )
+
+
+@kernel(_norm_shapes)
+def norm_forward(
+    x_TD: Tensor, weight_D: Tensor, bias_D: Tensor | None, eps: float, zero_centered: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """LayerNorm, or RMSNorm when there is no bias. Also returns each row's mean (if any) and inverse deviation."""
+    centred_TD = wide(x_TD)
+    mean_T = centred_TD.new_empty(0)
+    if bias_D is not None:
+        mean_T = centred_TD.mean(1)
+        centred_TD = centred_TD - mean_T[:, None]
+    scale_T = (centred_TD.square().mean(1) + eps).rsqrt()
+    out_TD = centred_TD * scale_T[:, None] * (wide(weight_D) + zero_centered)
+    return (out_TD if bias_D is None else out_TD + bias_D).to(x_TD.dtype), mean_T, scale_T
+
+
+@kernel(lambda grad, x, weight, *rest: (torch.empty_like(x), torch.empty_like(weight), torch.empty_like(weight)))
+def norm_backward(
+    grad_TD: Tensor, x_TD: Tensor, weight_D: Tensor, mean_T: Tensor, scale_T: Tensor, zero_centered: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the input, the weight and the bias."""
+    grad_TD = wide(grad_TD)
+    unit_TD = (wide(x_TD) - mean_T[:, None] if len(mean_T) else wide(x_TD)) * scale_T[:, None]
+    scaled_TD = grad_TD * (wide(weight_D) + zero_centered)
+    dx_TD = scaled_TD - unit_TD * (scaled_TD * unit_TD).mean(1, keepdim=True)
+    if len(mean_T):
+        dx_TD -= scaled_TD.mean(1, keepdim=True)
+    dweight_D, dbias_D = (grad_TD * unit_TD).sum(0), grad_TD.sum(0)
+    return (dx_TD * scale_T[:, None]).to(x_TD.dtype), dweight_D.to(weight_D.dtype), dbias_D.to(weight_D.dtype)
