@@ -1,0 +1,99 @@
+"""The account of what one rank holds: live bytes on the device and the host, their peaks, and work counted."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+ALLOCATION_BYTES = 512  # CUDA's caching allocator rounds every request up to this
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """One allocation on the device. Its term can be corrected later, in peaks already past too."""
+
+    size: int
+    term: str
+    shape: str
+    origin: str
+    born: int
+
+
+class Peak:
+    """The most bytes live at once in one moment of the step, and the blocks that were live then.
+
+    A copy of the live set at every new high would cost too much, so it keeps those that have gone since.
+    """
+
+    def __init__(self) -> None:
+        self.size = self.clock = 0
+        self.gone: list[Block] = []
+
+
+class Ledger:
+    """`position()` names the moment of the step that is running, and the term that its allocations belong to."""
+
+    def __init__(self) -> None:
+        self.position: Callable[[], tuple[str, str]] = lambda: ("start-up", "weights")
+        self.live: set[Block] = set()
+        self.peaks: dict[str, Peak] = {}
+        self.counts: Counter[tuple[str, str]] = Counter()  # by what was counted, and the term
+        self.allocated = self.high = 0  # `high` is max_memory_allocated, which the program may reset
+        self.pinned = self.most_pinned = 0
+        self._clock = self._kernel_depth = 0
+
+    def allocate(self, size: int, shape: str, origin: str) -> Block:
+        moment, term = self.position()
+        self._clock += 1
+        block = Block(-(-size // ALLOCATION_BYTES) * ALLOCATION_BYTES, term, shape, origin, self._clock)
+        self.live.add(block)
+        self.allocated += block.size
+        if not self._kernel_depth:
+            self._observe(moment)
+        return block
+
+    def free(self, block: Block) -> None:
+        self.live.remove(block)
+        self.allocated -= block.size
+        for peak in self.peaks.values():
+            if block.born <= peak.clock:
+                peak.gone.append(block)
+
+    def workspace(self, size: int, origin: str) -> None:
+        """Count memory that a kernel takes and gives back, on top of everything that is live now."""
+        self.free(self.allocate(size, "workspace", origin))
+
+    def pin(self, size: int) -> None:
+        self.pinned += size
+        self.most_pinned = max(self.most_pinned, self.pinned)
+
+    def count(self, what: str, amount: int = 1) -> None:
+        self.counts[what, self.position()[1]] += amount
+
+    def synchronize(self) -> None:
+        """Count a point where the host waits for the device."""
+        if not self._kernel_depth:
+            self.count("syncs")
+
+    @contextlib.contextmanager
+    def kernel(self) -> Iterator[None]:
+        """Treat the enclosed operators as one fused kernel: only what outlives them takes memory."""
+        self._kernel_depth += 1
+        try:
+            yield
+        finally:
+            self._kernel_depth -= 1
+            if not self._kernel_depth:
+                self._observe(self.position()[0])
+
+    def blocks_at(self, moment: str) -> list[Block]:
+        peak = self.peaks[moment]
+        return [block for block in self.live if block.born <= peak.clock] + peak.gone
+
+    def _observe(self, moment: str) -> None:
+        self.high = max(self.high, self.allocated)
+        peak = self.peaks.get(moment) or self.peaks.setdefault(moment, Peak())
+        if self.allocated > peak.size:
+            peak.size, peak.clock, peak.gone = self.allocated, self._clock, []

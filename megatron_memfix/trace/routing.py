@@ -1,0 +1,48 @@
+"""The routing that a trace imposes, since fake or random weights choose no experts worth counting."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def largest_skew(experts: int, local_experts: int, top_k: int) -> float:
+    """Reached when every token picks as many of one rank's experts as it can."""
+    return min(top_k, local_experts) * experts / (top_k * local_experts)
+
+
+def routing_map(tokens: int, experts: int, local_experts: int, top_k: int, skew: float) -> Tensor:
+    """Each token picks `top_k` experts. The first `local_experts` get `skew` times their share, all along the sequence."""
+    local_per_token = min(skew, largest_skew(experts, local_experts, top_k)) * top_k * local_experts / experts
+    local_before_T = (torch.arange(tokens + 1, dtype=torch.float64) * local_per_token + 1e-6).long()
+    local_T1, local_before_T1 = local_before_T.diff()[:, None], local_before_T[:-1, None]
+    remote_before_T1 = torch.arange(tokens)[:, None] * top_k - local_before_T1
+    slot_K = torch.arange(top_k)
+    # Each side deals its experts round-robin, so no token gets one twice.
+    local_TK = (local_before_T1 + slot_K) % local_experts
+    remote_TK = local_experts + (remote_before_T1 + slot_K - local_T1) % max(experts - local_experts, 1)
+    chosen_TK = torch.where(slot_K < local_T1, local_TK, remote_TK)
+    return torch.zeros(tokens, experts, dtype=torch.bool).scatter_(1, chosen_TK, True)
+
+
+def impose(model: nn.Module, skew: float) -> None:
+    """Overwrites what each of the model's routers decides. This rank holds the first experts, so it is the busiest."""
+    from megatron.core.transformer.moe.router import Router
+
+    config: Any = model.config
+    if config.moe_expert_capacity_factor is not None:
+        skew = min(skew, max(config.moe_expert_capacity_factor, 1))  # the rest are dropped
+
+    @lru_cache(maxsize=1)
+    def imposed(tokens: int, experts: int, device: torch.device) -> Tensor:
+        local_experts = experts // config.expert_model_parallel_size
+        return routing_map(tokens, experts, local_experts, config.moe_router_topk, skew).to(device)
+
+    def overwrite(router: nn.Module, args: tuple, output: tuple[Tensor, Tensor]) -> None:
+        chosen_TE = output[1].data
+        chosen_TE.copy_(imposed(*chosen_TE.shape, chosen_TE.device))
+
+    for module in model.modules():
+        if isinstance(module, Router):
+            module.register_forward_hook(overwrite)
