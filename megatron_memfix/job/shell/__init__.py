@@ -1,0 +1,1 @@
+"""Works out which commands a bash script would run, and with which words, without running any of them."""
