@@ -21,7 +21,14 @@ def padded_length(job: Job, args: Any) -> int:
     return -(-job.length // multiple) * multiple
 
 
-def micro_batch(job: Job, args: Any, hf_config: Any, mrope: bool) -> dict[str, Any]:
+def stage_input_shape(job: Job, args: Any, hidden: int) -> tuple[int, int, int]:
+    """Of the hidden states that pass between pipeline stages."""
+    ranks = args.context_parallel_size * (args.tensor_model_parallel_size if args.sequence_parallel else 1)
+    tokens, samples = padded_length(job, args) // ranks, args.micro_batch_size
+    return (tokens * samples, 1, hidden) if args.padding_free else (tokens, samples, hidden)
+
+
+def micro_batch(job: Job, args: Any, hf_config: Any, positions: str) -> dict[str, Any]:
     """On the host. The pixels and the attention mask are expanded from one element, and so take no memory there."""
     samples, length = args.micro_batch_size, padded_length(job, args)
     frames, height, width = _frames(job)
@@ -36,6 +43,7 @@ def micro_batch(job: Job, args: Any, hf_config: Any, mrope: bool) -> dict[str, A
         input_ids_BT[:, :video_tokens] = hf_config.video_token_id
         batch |= _video(hf_config.vision_config, samples, frames, height, width)
 
+    mrope = positions == "mrope"
     rows = 1 if args.padding_free else samples
     positions_BT = torch.arange(length).repeat(samples).view(rows, -1)
     batch |= {"input_ids": input_ids_BT.view(rows, -1), "labels": labels_BT.view(rows, -1)}

@@ -1,0 +1,105 @@
+"""Compiles the kernels at the reference job's sizes and reads their machine code. It needs no GPU.
+
+The kernels are reached through their own launch code, so Triton specialises them exactly as it would in a job.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from megatron_memfix.kernels import linear_cross_entropy, permutation  # noqa: F401  (they register the kernels)
+from megatron_memfix.kernels.trust import KERNELS
+
+HIDDEN, EXPERTS, TOP_K, VOCABULARY = 4096, 128, 8, 151_936
+# Triton's default is a binary for 1, one for multiples of 16, and one for the rest.
+TOKEN_COUNTS = (1, 16, 37, 2048)
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+
+
+def launches(tokens: int) -> Iterator[tuple[str, str, tuple]]:
+    """A label, the kernel's name and its arguments. Those with a value for each token are slices, as in a job."""
+
+    def per_token(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(2 * tokens, *shape, dtype=dtype)[tokens:]
+
+    def matrix(rows: int, columns: int) -> torch.Tensor:
+        return torch.empty(rows, columns, dtype=torch.bfloat16)
+
+    for experts, slots in ((EXPERTS, TOP_K), (2, 1)):
+        rows, tokens_TD = per_token(slots, dtype=torch.int32), matrix(tokens, HIDDEN)
+        permuted = matrix(tokens * slots, HIDDEN)
+        yield f"top-{slots} of {experts}", "row_map", (per_token(experts, dtype=torch.bool), slots)
+        yield f"top-{slots}", "gather_rows", (permuted, rows, None)
+        yield f"top-{slots}", "scatter_rows", (tokens_TD, rows, len(permuted), None, None)
+        yield f"top-{slots}, weighted", "gather_rows", (permuted, rows, per_token(slots))
+        yield f"top-{slots}, weighted", "scatter_rows", (tokens_TD, rows, len(permuted), per_token(slots), permuted)
+    for vocabulary in (VOCABULARY, VOCABULARY // 2):
+        chunk = matrix(tokens, vocabulary), per_token(dtype=torch.int64)
+        yield f"{vocabulary} words", "softmax_statistics", chunk
+        yield f"{vocabulary} words", "softmax_gradient", (*chunk, per_token(3), per_token())
+
+
+def compile_for(capability: int) -> dict[tuple[str, str], dict[str, bytes]]:
+    """The distinct binaries that each Triton function and label needs over all the token counts."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,  # Triton keeps a cache for each device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled: list[Any] = []
+
+    def compile_only(function: triton.JITFunction, grid: tuple) -> Any:
+        return lambda *args, **kwargs: compiled.append(function.warmup(*args, grid=grid, **kwargs))
+
+    binaries: dict[tuple[str, str], dict[str, bytes]] = defaultdict(dict)
+    with mock.patch.object(triton.JITFunction, "__getitem__", compile_only), mock.patch("torch._assert_async"):
+        for tokens in TOKEN_COUNTS:
+            for label, name, arguments in launches(tokens):
+                KERNELS[name].fast(*arguments)
+                for kernel in compiled:
+                    binaries[kernel.name, label][kernel.hash] = kernel.asm["cubin"]
+                compiled.clear()
+    return binaries
+
+
+def describe(cubin: bytes) -> dict[str, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        search_path = {"PATH": str(CUOBJDUMP.parent)}  # for nvdisasm
+        command = [str(CUOBJDUMP), "-res-usage", "-sass", file.name]
+        listing = subprocess.run(command, capture_output=True, check=True, text=True, env=search_path).stdout
+    usage = dict(re.findall(r"\b(REG|STACK|LOCAL):(\d+)", listing))
+    return {
+        "registers": int(usage["REG"]),
+        "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "loads_128": len(re.findall(r"\bLDG\S*\.128", listing)),
+        "stores_128": len(re.findall(r"\bSTG\S*\.128", listing)),
+        "accesses_16": len(re.findall(r"\b(?:LDG|STG)\S*\.[US]16", listing)),
+        "atomics": len(re.findall(r"\b(?:ATOMG?|REDG?)\.", listing)),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capabilities", nargs="*", type=int, default=[80, 90], help="90 is sm_90")
+    for capability in parser.parse_args().capabilities:
+        for (function, label), cubins in compile_for(capability).items():
+            line = {"sm": capability, "kernel": function.strip("_"), "case": label, "binaries": len(cubins)}
+            print(json.dumps(line | describe(next(iter(cubins.values())))))
+
+
+if __name__ == "__main__":
+    main()

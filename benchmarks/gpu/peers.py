@@ -1,0 +1,51 @@
+"""Imports the peers' kernels from their bare wheels. It alters `sys.modules`, so each group has its own process."""
+
+import contextlib
+import importlib
+import importlib.metadata
+import importlib.util
+import sys
+import warnings
+from pathlib import Path
+from types import ModuleType
+from unittest import mock
+
+DEFAULT_FOLDER = Path("build/peers")
+PACKAGES = ("torch", "triton", "megatron-core", "transformer-engine", "liger-kernel", "cut-cross-entropy", "verl")
+
+
+def use_folder(folder: Path) -> None:
+    """Last on the path: what is installed is what a job would run, so it wins."""
+    sys.path.append(str(folder.resolve()))
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def import_leaf(name: str, *bare_packages: str) -> ModuleType:
+    """Import a module without running the `__init__` of these packages, which want Ray or a compiled extension."""
+    for package in bare_packages:
+        if package not in sys.modules:
+            spec = importlib.util.find_spec(package)
+            if spec is None:
+                raise ModuleNotFoundError(f"No module named {package!r}")
+            sys.modules[package] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(name)
+
+
+def import_megatron(name: str) -> ModuleType:
+    """Hides Transformer Engine meanwhile: megatron-core copes with its absence, but not with a bare wheel."""
+    hidden = {key: sys.modules.pop(key) for key in list(sys.modules) if key.split(".")[0] == "transformer_engine"}
+    sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+    try:
+        with warnings.catch_warnings(), mock.patch("torch.utils.cpp_extension.load_inline", side_effect=RuntimeError):
+            warnings.simplefilter("ignore")
+            return importlib.import_module(f"megatron.core.{name}")
+    finally:
+        del sys.modules["transformer_engine"]
+        sys.modules.update(hidden)

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this as it is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+import triton.language as tl
+from triton.runtime import interpreter
+
+from megatron_memfix.kernels import trust
+
+
+@pytest.fixture(autouse=True)
+def round_like_a_gpu(monkeypatch):
+    """The interpreter truncates fp32 to bf16 where a GPU rounds to nearest, which alone would double every error."""
+    truncate = interpreter.InterpreterBuilder.create_fp_trunc
+
+    def convert(builder, source, target):
+        if target.scalar == tl.bfloat16:
+            rounded = torch.tensor(source.data).bfloat16().float().numpy()
+            source = interpreter.TensorHandle(rounded, source.dtype)
+        return truncate(builder, source, target)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fp_trunc", convert)
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture(params=["triton", "reference"])
+def implementation(request, device, monkeypatch):
+    """Runs a test on both sides of each kernel. One that fell back to its reference would pass unseen, so that fails."""
+    if request.param == "reference":
+        for kernel in trust.KERNELS.values():
+            monkeypatch.setattr(kernel, "runs_on", lambda device: False)
+    else:
+        assert trust.triton_runs_on(device), "without a GPU, these tests need TRITON_INTERPRET=1"
+    yield request.param
+    assert set(trust.kernel_verdicts().values()) <= {trust.PASSED}

@@ -1,0 +1,117 @@
+"""The first-use check."""
+
+import random
+
+import pytest
+import torch
+
+from megatron_memfix.kernels import trust
+from megatron_memfix.kernels.linear_cross_entropy import linear_cross_entropy
+from megatron_memfix.kernels.permutation import build_row_map, permute, unpermute
+from tests.kernels.head import Problem, like_megatrons_ddp
+
+NAMES = ["row_map", "gather_rows", "scatter_rows", "softmax_statistics", "softmax_gradient", "weight_gradient"]
+
+
+@pytest.fixture(autouse=True)
+def nothing_checked_yet(monkeypatch):
+    for kernel in trust.KERNELS.values():
+        monkeypatch.setattr(kernel, "verdicts", {})
+
+
+def use_every_kernel(device):
+    problem = Problem.draw(12, 8, 30, dtype=torch.float16, device=device)
+    hidden, weight = problem.hidden.requires_grad_(), problem.weight.requires_grad_()
+    like_megatrons_ddp(weight)
+    rows, _ = build_row_map(torch.arange(12, device=device)[:, None] % 3 == torch.arange(3, device=device), 1)
+    loss = linear_cross_entropy(unpermute(permute(hidden, rows, 12), rows), weight, problem.labels, chunk_tokens=5)
+    loss.backward(problem.grad)
+    problem.check(loss, hidden.grad, weight.main_grad)
+
+
+def spoiled(implementation, damage):
+    """The same, with the last value that it writes damaged."""
+
+    def run(*arguments):
+        result = implementation(*arguments)
+        in_place = arguments[2] if len(arguments) == 3 else arguments[0]
+        written = (result[0] if isinstance(result, tuple) else in_place if result is None else result).view(-1)
+        written[-1] = damage(written[-1])
+        return result
+
+    return run
+
+
+def failing(error):
+    def run(*arguments):
+        raise error
+
+    return run
+
+
+def test_sound_kernels_pass_without_a_word(device, caplog):
+    verdicts = trust.check_kernels(device)
+    assert verdicts.pop("weight_gradient") in (trust.PASSED, trust.UNUSED)
+    assert verdicts == dict.fromkeys(NAMES[:-1], trust.PASSED)
+    assert not caplog.records
+
+
+def test_the_check_leaves_random_state_alone(device):
+    def state():
+        return random.getstate(), [part.tolist() for part in (torch.get_rng_state(), *torch.cuda.get_rng_state_all())]
+
+    before = state()
+    assert trust.PASSED in trust.check_kernels(device, [torch.bfloat16]).values()
+    assert state() == before
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda value: value + 2, lambda value: value / 0 * 0 if value.is_floating_point() else -7]
+)
+@pytest.mark.parametrize("name", NAMES)
+def test_one_wrong_value_means_one_warning_and_the_right_result(name, damage, device, monkeypatch, caplog):
+    kernel = trust.KERNELS[name]
+    monkeypatch.setattr(kernel, "runs_on", lambda device: True)
+    monkeypatch.setattr(kernel, "fast", spoiled(kernel.reference, damage))
+
+    use_every_kernel(device)
+    use_every_kernel(device)
+
+    (warning,) = caplog.messages
+    assert f"the {name} kernel failed" in warning and "1 of" in warning and "reference runs instead" in warning
+    assert [key for key, verdict in trust.kernel_verdicts().items() if verdict != trust.PASSED] == [name]
+
+
+@pytest.mark.parametrize("passes_first", [False, True], ids=["in the check", "at the job's own width"])
+def test_a_compile_error_means_the_reference(passes_first, device, monkeypatch, caplog):
+    if passes_first:
+        trust.check_kernels(device, [torch.float16])
+    monkeypatch.setattr(trust.KERNELS["scatter_rows"], "fast", failing(RuntimeError("at 3:4\nPassManager::run failed")))
+
+    use_every_kernel(device)
+
+    (warning,) = caplog.messages
+    assert "scatter_rows kernel failed" in warning and "PassManager::run failed" in warning and "\n" not in warning
+
+
+def test_running_out_of_memory_is_no_verdict(device, monkeypatch):
+    monkeypatch.setattr(trust.KERNELS["row_map"], "fast", failing(torch.OutOfMemoryError("full")))
+    with pytest.raises(torch.OutOfMemoryError):
+        use_every_kernel(device)
+    assert trust.kernel_verdicts() == {}
+
+
+def test_each_dtype_is_checked_once_and_then_the_kernel_runs(device, monkeypatch):
+    kernel, widths = trust.KERNELS["gather_rows"], []
+    monkeypatch.setattr(
+        kernel, "fast", lambda *arguments: widths.append(arguments[0].shape[1]) or kernel.reference(*arguments)
+    )
+    for dtype in (torch.float32, torch.float32, torch.bfloat16):
+        unpermute(torch.ones(1, 3, dtype=dtype, device=device), torch.tensor([[0]], device=device))
+    assert [width == 3 for width in widths] == [False, False, True, True, False, False, True]
+
+
+def test_a_cpu_without_the_interpreter_uses_the_references(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    use_every_kernel(torch.device("cpu"))
+    assert trust.check_kernels("cpu") == dict.fromkeys(NAMES, trust.UNUSED)
