@@ -1,0 +1,50 @@
+"""Lets the layer inputs that full recompute keeps wait in host memory, when the device has no room for them.
+
+The bytes come back unchanged. Only the hidden states move: a checkpoint's other arguments are shared by all layers.
+
+Stands aside with FP8 and FP4, which recompute through Transformer Engine, with CUDA graphs, with Megatron's own
+offload, and with `distribute_saved_activations`, which swaps the saved tensor's data.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from megatron_memfix import offload
+from megatron_memfix.patches import segments, upstream
+
+PATCH = "checkpoint_offload"
+UNSUPPORTED = {
+    **upstream.QUANTISED,
+    **upstream.CUDA_GRAPHS,
+    **upstream.OWN_OFFLOAD,
+    "distribute_saved_activations": "layer inputs split between ranks",
+}
+
+
+def install() -> None:
+    upstream.hook(PATCH, segments.RANDOM, "CheckpointFunction.apply", _offer_input)
+    upstream.hook(PATCH, upstream.LAYER, "TransformerLayer.__init__", _explain)
+
+
+def _offer_input(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    outputs = stock(*args, **kwargs)
+    hidden = outputs[0] if isinstance(outputs, tuple) else outputs
+    node: Any = hidden.grad_fn if isinstance(hidden, Tensor) else None
+    segment = getattr(node, "run_function", None)
+    if (
+        isinstance(segment, segments.Segment)
+        and segment.holds_layers
+        and segment.last_layer is not None
+        and not upstream.option_in_use(segment.last_layer.config, UNSUPPORTED)
+    ):
+        offload.offer(PATCH, node._raw_saved_tensors[:1])
+    return outputs
+
+
+def _explain(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    """Some of these options never reach the checkpoint above."""
+    stock(*args, **kwargs)
+    if layer.config.recompute_granularity == "full":
+        upstream.stands_aside(PATCH, upstream.option_in_use(layer.config, UNSUPPORTED))
