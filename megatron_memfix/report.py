@@ -89,8 +89,12 @@ def table(summary: dict[str, Any]) -> str:
     lines = [f"{'megatron-memfix':<20}{'state':<9}{'calls':>7}"]
     for name, patch in summary["patches"].items():
         start = f"  {name:<18}{patch['state']:<9}{patch['calls']:>7}  "
-        lines.append(textwrap.fill(patch["reason"], 120, initial_indent=start, subsequent_indent=" " * len(start)) or start)
-    lines.append("  peak {peak_gib:.2f} GiB a GPU, {host_gib:.2f} GiB pinned a node, skew {max_skew:.2f}".format(**summary))
+        lines.append(
+            textwrap.fill(patch["reason"], 120, initial_indent=start, subsequent_indent=" " * len(start)) or start
+        )
+    lines.append(
+        "  peak {peak_gib:.2f} GiB a GPU, {host_gib:.2f} GiB pinned a node, skew {max_skew:.2f}".format(**summary)
+    )
     return "\n".join(line.rstrip() for line in lines)
 
 

@@ -79,7 +79,11 @@ def _reason_to_stand_aside(module: str, model: Any, call: dict[str, Any]) -> str
         return f"{type(model).__name__} changes its logits"
     if getattr(model.compute_language_model_loss, "__func__", None) is not LanguageModule.compute_language_model_loss:
         return f"{type(model).__name__} has a loss of its own"
-    if (head.gather_output if gather is None else gather) or call.get("inference_context") or call.get("output_processor"):
+    if (
+        (head.gather_output if gather is None else gather)
+        or call.get("inference_context")
+        or call.get("output_processor")
+    ):
         return "the caller asks for the logits"
     if head.bias is not None or head.disable_grad_reduce or getattr(head, "gtp_remat_size", 1) > 1:
         return "the head is more than a matrix product"

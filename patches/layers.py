@@ -52,7 +52,9 @@ def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: dict
     rows = tokens * shape.top_k
     if is_moe and moe_tiles.takes(layer.mlp):
         rows = min(rows, sizing.SMALLEST_TILE_ROWS)
-    offload.make_room(_layers_at_once(layer.config) * (sizing.layer_bytes(shape, tokens) + sizing.tile_bytes(shape, rows)))
+    offload.make_room(
+        _layers_at_once(layer.config) * (sizing.layer_bytes(shape, tokens) + sizing.tile_bytes(shape, rows))
+    )
     return stock(*args, **kwargs)
 
 

@@ -52,7 +52,9 @@ def routing_of(config: Any) -> Iterator[None]:
     """The kernels need a bound on a token's experts, which `permute` is not told. Outside this, stock runs."""
     global _top_k
     outer = _top_k
-    _top_k = None if upstream.stands_aside(PATCH, upstream.option_in_use(config, UNSUPPORTED)) else config.moe_router_topk
+    _top_k = (
+        None if upstream.stands_aside(PATCH, upstream.option_in_use(config, UNSUPPORTED)) else config.moe_router_topk
+    )
     try:
         yield
     finally:
@@ -64,8 +66,16 @@ def install() -> None:
     for method in SORTING_METHODS:
         hook(PATCH, module, method, _within_routing)
     hook(PATCH, module, "permute", _permute, parameters=("tokens", "routing_map", "probs", "num_out_tokens"))
-    hook(PATCH, module, "unpermute", _unpermute, parameters=("permuted_tokens", "sorted_indices", "restore_shape", "probs"))
-    hook(PATCH, module, "sort_chunks_by_idxs", _sort_chunks, parameters=("input", "split_sizes", "sorted_idxs", "probs"))
+    hook(
+        PATCH,
+        module,
+        "unpermute",
+        _unpermute,
+        parameters=("permuted_tokens", "sorted_indices", "restore_shape", "probs"),
+    )
+    hook(
+        PATCH, module, "sort_chunks_by_idxs", _sort_chunks, parameters=("input", "split_sizes", "sorted_idxs", "probs")
+    )
 
 
 def _within_routing(stock: Callable[..., Any], dispatcher: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
