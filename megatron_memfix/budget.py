@@ -27,7 +27,7 @@ def card_headroom() -> float:
 def _headroom(limit_bytes: float) -> float:
     try:
         free, total = torch.cuda.mem_get_info()
-    except (AssertionError, RuntimeError):  # torch has no CUDA device, so only the user's limit holds
+    except (AssertionError, RuntimeError, ValueError):  # torch has no CUDA device, so only the user's limit holds
         return sizing.usable_bytes(limit_bytes, 0) - torch.cuda.memory_allocated()
     outside_torch = total - free - torch.cuda.memory_reserved()
     return sizing.usable_bytes(min(limit_bytes, total), outside_torch) - torch.cuda.memory_allocated()

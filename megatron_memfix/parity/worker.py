@@ -1,0 +1,84 @@
+"""What a parity run adds to each of its training processes, stock and patched alike: the stand-in and a recorder."""
+
+import itertools
+import json
+import os
+import pickle
+import pkgutil
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import wrapt
+
+from megatron_memfix import standin
+from megatron_memfix.parity.launch import RUN_FILE, Run
+
+TRAINER = "swift.megatron.trainers.base"
+
+
+def start() -> None:
+    file = Path(os.environ[RUN_FILE])
+    run: Run = pickle.loads(file.read_bytes())
+    if not run.on_gpu:
+        standin.install()
+    recorder = Recorder(run, file.parent)
+    wrap("megatron.core.distributed", "DistributedDataParallel.__init__", recorder.take_model)
+    wrap("megatron.core.optimizer", "ChainedOptimizer.step", recorder.step)
+    wrap(TRAINER, "BaseMegatronTrainer.train_step", recorder.train_step)
+    if run.measure_memory and not run.on_gpu:
+        wrap(TRAINER, "BaseMegatronTrainer.__init__", _start_meter)
+    for plugin in run.plugins:
+        pkgutil.resolve_name(plugin)()
+
+
+def wrap(module: str, target: str, wrapper: Callable[..., Any]) -> None:
+    wrapt.register_post_import_hook(lambda found: wrapt.wrap_function_wrapper(found, target, wrapper), module)
+
+
+def _start_meter(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    from megatron_memfix.standin import memory
+
+    meter = memory.LiveBytes()
+    memory.use_meter(meter)
+    meter.__enter__()  # for the life of the process
+    stock(*args, **kwargs)
+
+
+class Recorder:
+    def __init__(self, run: Run, folder: Path) -> None:
+        self.run, self.folder = run, folder
+        self.models: list[torch.nn.Module] = []
+        self.steps = itertools.count(1)
+
+    def take_model(self, stock: Callable[..., Any], ddp: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        """A new adapter's B is zero, which would make A's gradient zero too."""
+        model = kwargs["module"] if "module" in kwargs else args[2]
+        for name, weight in model.named_parameters():
+            if "lora_B" in name and weight.requires_grad and not weight.any():
+                by_name = torch.Generator().manual_seed(zlib.crc32(name.encode()))  # so that replicas agree
+                weight.data.copy_(0.02 * torch.randn(weight.shape, generator=by_name))
+        self.models.append(model)
+        stock(*args, **kwargs)
+
+    def step(self, stock: Callable[..., Any], optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Gradients are taken before clipping, since Adam would hide one that is doubled."""
+        if self.run.record_gradients:
+            gradients = {
+                f"{chunk}.{name}": torch.from_numpy(weight.main_grad.float().cpu().numpy())  # not the whole buffer
+                for chunk, model in enumerate(self.models)
+                for name, weight in model.named_parameters()
+                if weight.requires_grad
+            }
+            torch.save(gradients, self.folder / f"gradients-step{next(self.steps)}-rank{os.environ['RANK']}.pt")
+        return stock(*args, **kwargs)
+
+    def train_step(self, stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        torch.cuda.reset_peak_memory_stats()
+        result = stock(*args, **kwargs)
+        levels = {"peak": torch.cuda.max_memory_allocated(), "resting": torch.cuda.memory_allocated()}
+        with (self.folder / f"memory-rank{os.environ['RANK']}.jsonl").open("a") as lines:
+            print(json.dumps(levels), file=lines)
+        return result

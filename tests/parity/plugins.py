@@ -1,0 +1,72 @@
+"""Changes to a training process that a scenario needs. Each function is named in a `Run`'s `plugins`."""
+
+import itertools
+import os
+
+import torch
+
+from megatron_memfix.parity.worker import TRAINER, wrap
+
+
+def named(*functions):
+    return tuple(f"{function.__module__}:{function.__name__}" for function in functions)
+
+
+def before_training(action):
+    """Calls `action(trainer)` before the first step."""
+    steps = itertools.count()
+
+    def train_step(stock, trainer, args, kwargs):
+        if next(steps) == 0:
+            action(trainer)
+        return stock(*args, **kwargs)
+
+    wrap(TRAINER, "BaseMegatronTrainer.train_step", train_step)
+
+
+def delayed_copies():
+    from megatron_memfix.standin.streams import DelayedCopies
+
+    before_training(lambda trainer: DelayedCopies().__enter__())
+
+
+def lora_dropout():
+    """peft 0.20 with mcore-bridge 1.6 ignores --lora_dropout."""
+    from megatron_memfix.trace.training import restore_lora_dropout
+
+    def force(trainer):
+        for model in trainer.unwrapped_models:
+            restore_lora_dropout(model, 0.3)
+            assert any(isinstance(m, torch.nn.Dropout) and m.p and m.training for m in model.modules())
+
+    before_training(force)
+
+
+def all_tokens_to_first_rank():
+    def gating(stock, router, args, kwargs):
+        logits = stock(*args, **kwargs)
+        return logits + 6.0 * (torch.arange(logits.shape[-1]) < 2)
+
+    wrap("megatron.core.transformer.moe.router", "Router.gating", gating)
+
+
+def restless_budget():
+    """Free memory differs between ranks, and at every look."""
+    from megatron_memfix import budget, sizing
+
+    sizing.SMALLEST_TILE_ROWS = 4
+    levels = itertools.cycle((0, 9e5, 1e12, 1.2e6, 6e5, 2e6, 1e12)[int(os.environ["RANK"]) :])
+    budget.headroom = lambda: next(levels)
+
+
+def unknown_tower():
+    from megatron_memfix.patches import vision
+
+    vision.TOWERS = ()
+
+
+def doubled_gradient():
+    from megatron_memfix.patches import repeated
+
+    accumulate = repeated._accumulate
+    repeated._accumulate = lambda parameter, grad: accumulate(parameter, 2 * grad)

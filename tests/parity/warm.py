@@ -1,0 +1,58 @@
+"""Runs the script that `megatron sft` gives to torchrun, in ranks forked from a process that has done the imports."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+import time
+import traceback
+from multiprocessing.connection import wait
+
+from megatron_memfix.parity import launch
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.parity.preload"])
+
+
+def execute(run, folder):
+    """Like `launch.execute`. When one rank fails the others are killed, as torchrun does."""
+    env = launch.prepare(run, folder)
+    ranks = [CONTEXT.Process(target=_rank, args=(run, folder, env, rank)) for rank in range(run.ranks)]
+    for rank in ranks:
+        rank.start()
+    deadline = time.monotonic() + run.timeout_seconds
+    try:
+        while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
+            if not wait(running, deadline - time.monotonic()):
+                raise launch.RunFailed("hung", folder)
+            if any(rank.exitcode for rank in ranks):
+                break
+        if any(rank.exitcode for rank in ranks):
+            raise launch.RunFailed("failed", folder)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return folder
+
+
+def _rank(run, folder, env, rank):
+    log = os.open(folder / launch.LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update(env, RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(run.ranks), LOCAL_WORLD_SIZE=str(run.ranks))
+    sys.argv = ["megatron", *run.words(folder)]
+    status = 0
+    try:
+        from megatron_memfix import activation
+        from megatron_memfix.parity import worker
+
+        worker.start()
+        activation.arm()
+        runpy.run_module(f"swift.cli._megatron.{run.command}", run_name="__main__")
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
