@@ -137,7 +137,8 @@ def _run(layer: Any, tiling: Tiling, hidden_TD: Tensor, probs_TE: Tensor) -> Ten
 
 def _forward_tiles(experts: nn.Module, tiling: Tiling, hidden_TD: Tensor, probs_TE: Tensor) -> Tensor:
     if len(tiling) == 1:
-        return tiling[0].combine(_expert_rows(experts, tiling[0], hidden_TD, probs_TE))
+        (tile,) = tiling
+        return tile.combine(_expert_rows(experts, tile, hidden_TD, probs_TE))
     output_TD = torch.empty_like(hidden_TD)
     for tile in tiling:
         output_TD[tile.span] = tile.combine(_expert_rows(experts, tile, hidden_TD[tile.span], probs_TE[tile.span]))

@@ -123,7 +123,7 @@ def is_on(patch: str) -> bool:
 def option_in_use(config: Any, options: Mapping[str, str]) -> str | None:
     """The reason to stand aside for the first of `options` that is on."""
     for name, label in options.items():
-        if getattr(config, name, None) not in (None, False, "none"):
+        if (getattr(config, name, None) or "none") != "none":
             return f"left to stock with {label} ({name})"
     return None
 

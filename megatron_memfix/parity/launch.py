@@ -57,6 +57,7 @@ class Run:
     command: str = "sft"
     env: dict[str, str] = field(default_factory=dict)
     on_gpu: bool = False
+    interpret_kernels: bool = False  # without a GPU: Triton's slow interpreter, in place of the torch references
     measure_memory: bool = False
     record_gradients: bool = True
     plugins: tuple[str, ...] = ()  # "module:function", each called on every rank before Megatron's first use
@@ -106,7 +107,8 @@ def prepare(run: Run, folder: Path) -> dict[str, str]:
     if run.on_gpu:
         env |= {"NVIDIA_TF32_OVERRIDE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # TF32 would blur the comparison
     else:
-        env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1"}
+        env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        env["TRITON_INTERPRET"] = str(int(run.interpret_kernels))
     return env | run.env
 
 

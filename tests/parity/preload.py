@@ -1,14 +1,9 @@
 """Imported once by the fork server: half a minute of imports that every run would otherwise repeat on every rank."""
 
+import importlib
 import os
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TRITON_INTERPRET="1", TOKENIZERS_PARALLELISM="false")
-
-from megatron_memfix import standin
-
-standin.install()
-
-import swift.megatron.trainers.base  # noqa: E402
-from swift.megatron import megatron_sft_main  # noqa: E402, F401
-
-__all__ = ["swift"]
+importlib.import_module("megatron_memfix.standin").install()
+# In the script's own order: `typing` caches unions in the order first seen, and swift's parser depends on that order.
+importlib.import_module("swift.megatron").megatron_sft_main  # noqa: B018

@@ -36,6 +36,7 @@ class Scenario:
     both: tuple = ()  # plugins
     patched_only: tuple = ()
     settings: dict = field(default_factory=dict)
+    kernels: bool = False
     extended: bool = False
 
 
@@ -81,6 +82,7 @@ SCENARIOS = {
         patched_only=(plugins.restless_budget, plugins.delayed_copies),
         settings={"chunk_tokens": None},
     ),
+    "triton_kernels": Scenario("qwen3_moe", "text", MOE, FULL | TWO_RANK_MOE | {"global_batch_size": 1}, kernels=True),
     "default_budget": Scenario(
         "qwen3_moe", "text", "cross_entropy moe_tiles", TWO_RANK_MOE, settings={"chunk_tokens": None, "gpu_gib": None}
     ),
@@ -136,7 +138,7 @@ SCENARIOS = {
 def run_both(scenario, tiny, folder, execute=warm.execute):
     flags = tiny(scenario.family, scenario.data) | scenario.flags
     stock = Run(flags, scenario.ranks, scenario.command, plugins=plugins.named(*scenario.both), timeout_seconds=300)
-    patched = replace(stock, plugins=plugins.named(*scenario.both, *scenario.patched_only))
+    patched = replace(stock, plugins=plugins.named(*scenario.both, *scenario.patched_only), interpret_kernels=scenario.kernels)
     return execute(stock, folder / "stock"), execute(patched.patched(**scenario.settings), folder / "patched")
 
 

@@ -49,7 +49,7 @@ def matmul(a_xK: Tensor, b_KN: Tensor, dtype: torch.dtype | None = None) -> Tens
 
 
 def rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
+    return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
 def _norm_shapes(x_TD: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:

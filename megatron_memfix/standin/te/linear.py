@@ -157,7 +157,7 @@ class _GroupedLinear(torch.autograd.Function):
         # One view of the input for each expert: they share a storage, so it goes only when all of them have.
         ctx.save_for_backward(*(pieces if weights[0].requires_grad else [None] * len(splits)), *parameters)
         ctx.splits, ctx.module, ctx.first, ctx.weights, ctx.shape = splits, module, first, weights, x.shape
-        return out_TO.view(-1, *x.shape[1:-1], module.out_features)
+        return out_TO.view(*x.shape[:-1], module.out_features)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
