@@ -78,7 +78,7 @@ class _Script:
     def _platforms(self, gpus: int, per_node: int) -> Iterator[dict[str, str]]:
         tested = [name for name in self.shell.tested if name.isidentifier()]
         nodes = str(max(gpus // per_node, 1))
-        for base in ({}, *({name: hole(name)} for name in tested)):
+        for base in ({}, *({name: "set-by-the-platform"} for name in tested)):
             try:
                 launch = self.launch(base)
             except InputError:

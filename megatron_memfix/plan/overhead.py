@@ -13,3 +13,7 @@ def reserved_gib(job: Job, moments: Mapping[str, Mapping[str, float]]) -> float:
 
 def is_tight(job: Job, reserved_gib: float) -> bool:
     return abs(reserved_gib - job.gpu_gib) <= ERROR * reserved_gib
+
+
+def outside_torch_gib(job: Job) -> float:
+    return 5.3

@@ -107,5 +107,11 @@ def _fuse_as_on_cuda(ledger: Ledger) -> None:
 
         return call
 
+    def fused_norm(*arguments: Any) -> tuple[Tensor, None]:
+        """Without Transformer Engine's kernel, Megatron reads every gradient's norm on the host."""
+        return torch.ones(1, device=DEVICE), None
+
+    clipping = "megatron.core.optimizer.clip_grads"
+    wrapt.register_post_import_hook(lambda module: setattr(module, "multi_tensor_applier", fused_norm), clipping)
     torch.nn.functional.dropout = fused_dropout
     torch.compile = compiled

@@ -41,6 +41,7 @@ class Ledger:
         self.peaks: dict[str, Peak] = {}
         self.counts: Counter[tuple[str, str]] = Counter()  # by what was counted, and the term
         self.allocated = self.high = 0  # `high` is max_memory_allocated, which the program may reset
+        self.repeats = 1  # how many times the work that is running counts
         self.pinned = self.most_pinned = 0
         self._clock = self._kernel_depth = 0
 
@@ -70,7 +71,7 @@ class Ledger:
         self.most_pinned = max(self.most_pinned, self.pinned)
 
     def count(self, what: str, amount: int = 1) -> None:
-        self.counts[what, self.position()[1]] += amount
+        self.counts[what, self.position()[1]] += amount * self.repeats
 
     def synchronize(self) -> None:
         """Count a point where the host waits for the device."""

@@ -17,7 +17,7 @@ from megatron_memfix.errors import InputError
 from megatron_memfix.plan import overhead
 from megatron_memfix.sizing import GIB
 from megatron_memfix.standin import memory
-from megatron_memfix.trace import attention, fake_card, training
+from megatron_memfix.trace import attention, fake_card, tiles, training
 from megatron_memfix.trace.device import FakeDevice
 from megatron_memfix.trace.ledger import Ledger
 from megatron_memfix.trace.messages import Request, Tensors, Trace
@@ -39,6 +39,7 @@ class Traced:
     def follow(self, trainer: Any) -> None:
         for tensor, term in training.static_tensors(trainer):
             relabel(tensor, term)
+        tiles.abridge(self.ledger)
         for model in trainer.unwrapped_models:
             self.parts.follow(model, self.ledger.live.__contains__)
             if getattr(model, "visual", None) is not None:

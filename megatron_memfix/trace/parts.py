@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_memfix.patches.towers import Tower
 from megatron_memfix.trace.device import account
 from megatron_memfix.trace.ledger import Block
 
@@ -63,6 +64,7 @@ class Parts:
         self._hook(model, "other")
         if (visual := getattr(model, "visual", None)) is not None:
             visual.get_inputs_embeds = self._as_part(visual.get_inputs_embeds, "vision")
+            Tower.embed = self._as_part(Tower.embed, "vision")  # type: ignore[method-assign]
         self._hook(language_model.decoder, "activations")
         if language_model.post_process:
             language_model.decoder.register_forward_hook(lambda *_: self._rest_is("logits"))

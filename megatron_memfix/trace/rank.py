@@ -28,7 +28,7 @@ def run(request: Request, folder: Path, progress: Progress) -> Trace:
     peers.join(request.rank, request.job.gpus)
     if request.patched:
         megatron_memfix.enable()
-    import swift.megatron.trainers  # noqa: F401  (an import is many times slower under a dispatch mode)
+    from swift.megatron import megatron_sft_main  # noqa: F401  (an import is many times slower under a dispatch mode)
 
     with meter.mode:
         progress("building the model", BUILT / 2)

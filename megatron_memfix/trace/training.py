@@ -49,6 +49,8 @@ def arguments(request: Request, folder: Path) -> Any:
         "tp_comm_overlap": False,  # its buffers are shared with real peers
         "perform_initialization": request.device != "fake",
     }
+    if not flags.get("fp16"):
+        flags.setdefault("torch_dtype", "bfloat16")  # swift asks the card, and the fake one does not answer
     if request.device != "cuda":
         flags["vit_attn_impl"] = "sdpa"
     args, unknown = parse_args(MegatronSftArguments, to_words(flags))
