@@ -116,8 +116,8 @@ def _report(layer: Any, tiling: Tiling) -> None:
     out_of_memory.note_rows(tiling.received_rows, tiling.largest_rows)
     if upstream.is_on(dispatcher_leak.PATCH):
         report.count(dispatcher_leak.PATCH)  # tiles leave nothing on the dispatcher
-    if len(tiling) > 1 and any(isinstance(m, nn.Dropout) and m.p and m.training for m in layer.experts.modules()):
-        report.remark(PATCH, "dropout in the experts keeps its rate, but draws other masks than stock")
+    if len(tiling) > 1:
+        repeated.remark_on_dropout(PATCH, layer.experts)
 
 
 def _run(layer: Any, tiling: Tiling, hidden_TD: Tensor, probs_TE: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from megatron_memfix import report
+
 
 def backward_part(
     module: nn.Module, outputs: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor], last: bool
@@ -35,6 +37,11 @@ def anchor(module: nn.Module) -> Tensor:
     The parameters cannot be the inputs themselves: DDP's hook would fire for them a second time.
     """
     return torch.empty(0, requires_grad=any(parameter.requires_grad for parameter in module.parameters()))
+
+
+def remark_on_dropout(patch: str, module: nn.Module) -> None:
+    if any(isinstance(part, nn.Dropout) and part.p and part.training for part in module.modules()):
+        report.remark(patch, "dropout keeps its rate, but draws other masks than stock")
 
 
 def _accumulate(parameter: Tensor, grad: Tensor) -> None:

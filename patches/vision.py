@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from megatron_memfix import handshake, report
-from megatron_memfix.patches import upstream
+from megatron_memfix.patches import repeated, upstream
 from megatron_memfix.patches.frames import GRIDS, Frames
 from megatron_memfix.patches.towers import Placement, Tower
 
@@ -88,6 +88,7 @@ def _embed(wrapper: Any, stock: Callable[..., Any], embeddings_BSD: Tensor, **ba
             embeddings_BSD, **batch | {name: rows.to(device, non_blocking=True) for name, rows in pixels.items()}
         )
     report.count(PATCH, len(groups))
+    repeated.remark_on_dropout(PATCH, tower.module)
 
     no_pixels = {name: torch.empty(len(rows), 0, device=device) for name, rows in pixels.items()}
     with upstream.shadow(wrapper, "visual", _RowNumbers(wrapper.visual, frames.tokens)):

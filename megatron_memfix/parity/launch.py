@@ -28,6 +28,7 @@ FLAGS: dict[str, Any] = {
     "gradient_accumulation_fusion": False,
     "tuner_type": "lora",
     "target_modules": "all-linear",
+    "lora_dropout": 0,  # tiles and groups of frames draw other masks
     "recompute_granularity": "full",
     "recompute_method": "uniform",
     "recompute_num_layers": 1,

@@ -34,6 +34,7 @@ class Memory:
     terms: dict[str, float]  # live at the peak, so they sum to it
     moment: str  # when the peak comes
     highs: dict[str, float]  # each term's own highest size, whenever that is
+    least_gib: float | None = None  # what the budget could bring `reserved_gib` down to, where that is in doubt
 
     @classmethod
     def of(cls, job: Job, moments: Moments, host_gib: float, reserved_gib: float | None = None) -> "Memory":

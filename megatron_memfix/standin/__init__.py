@@ -9,11 +9,12 @@ TE_VERSION = "2.12.0"
 
 
 def install(device: str = "cpu", te_version: str = TE_VERSION) -> None:
-    """Replace `torch.cuda`, Transformer Engine and apex's fused weight gradient, for the life of this process.
+    """Replace `torch.cuda`, Transformer Engine, flash-linear-attention and apex, for the life of this process.
 
     Call it before Megatron is imported. What asks for a CUDA device gets `device`. A second call does nothing.
     """
-    from . import cuda, te
+    from . import cuda, linear_attention, te
 
     cuda.install(device)
     te.install(te_version)
+    linear_attention.install()

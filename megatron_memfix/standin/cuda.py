@@ -39,6 +39,7 @@ def install(target: str) -> None:
     _replace(torch.cuda.random, _random_functions())
     _replace(torch.cuda.nvtx, {"range_push": lambda message: 0, "range_pop": lambda: 0})
     _accept_split_tensors()
+    _accept_uneven_parts()
     torch._dynamo.config.disable = True  # compiling for the CPU would take minutes and say nothing about a GPU
 
 
@@ -166,3 +167,19 @@ def _accept_split_tensors() -> None:
         return exchange(output, input, *sizes, *args, **kw)
 
     dist.all_to_all_single = all_to_all_single
+
+
+def _accept_uneven_parts() -> None:
+    """NCCL gathers and scatters parts of different sizes, as expert tensor parallelism needs. Gloo does not."""
+
+    def all_gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None) -> None:
+        parts[dist.get_rank(group)].detach().copy_(own.detach())
+        for rank, part in zip(dist.get_process_group_ranks(group or dist.group.WORLD), parts, strict=True):
+            dist.broadcast(part, rank, group=group)
+
+    def reduce_scatter(own: torch.Tensor, parts: list[torch.Tensor], group: Any = None) -> None:
+        totals = torch.cat(parts)
+        dist.all_reduce(totals, group=group)
+        own.copy_(totals.split([len(part) for part in parts])[dist.get_rank(group)])
+
+    _replace(dist, {"all_gather": all_gather, "reduce_scatter": reduce_scatter})

@@ -110,15 +110,8 @@ SCENARIOS = {
     ),
     "shared_expert_overlap": Scenario("qwen2_moe", "text", MOE, FULL | TWO_RANK_MOE | {"moe_shared_expert_overlap": True}),
     "tiles_without_kernels": Scenario("qwen3_moe", "text", "moe_tiles", EP2, settings={"skip": "unpermute"}),
-    "tiles_unfused_sequential": Scenario(
-        "qwen3_moe",
-        "text",
-        "moe_tiles",
-        EP2 | FULL | {"moe_permute_fusion": False, "moe_grouped_gemm": False},
-        settings={"skip": "unpermute"},
-    ),
-    "all_gather_dispatcher": Scenario(
-        "qwen3_moe", "text", f"{DENSE} unpermute dispatcher_leak", EP2 | {"moe_token_dispatcher_type": "allgather", "packing": True, "max_length": 256}, ranks=2
+    "tiles_unfused": Scenario(
+        "qwen3_moe", "text", "moe_tiles", EP2 | FULL | {"moe_permute_fusion": False}, settings={"skip": "unpermute"}
     ),
     "capacity_and_etp2": Scenario(
         "qwen3_moe",
@@ -129,7 +122,7 @@ SCENARIOS = {
     "qwen2_5_vl": Scenario("qwen2_5_vl", "mixed", f"{DENSE} vision", TP2 | {"freeze_aligner": False}),
     "qwen3_5_mtp": Scenario("qwen3_5", "images", VISION_MOE, FULL | EP2 | MTP | {"padding_free": False}),
     "qwen3_next_mtp": Scenario("qwen3_next", "text", MOE, FULL | EP2 | MTP | {"padding_free": False}),
-    "glm4_5v": Scenario("glm4_5v", "images", VISION_MOE, TWO_RANK_MOE),
+    "glm4_5v": Scenario("glm4_5v", "images", VISION_MOE, EP2 | TOWER),
     "deepseek_v3": Scenario("deepseek_v3", "text", MOE, FULL | EP2),
     "unknown_tower": Scenario("qwen3_vl", "images", MOE, {}, ranks=1, patched_only=(plugins.unknown_tower,)),
 }

@@ -95,7 +95,7 @@ def _modules(release: tuple[int, ...]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _publish(name: str, members: dict[str, Any]) -> None:
+def publish(name: str, members: dict[str, Any]) -> None:
     module = sys.modules[name] = types.ModuleType(name)
     vars(module).update(members, __path__=[], __spec__=importlib.machinery.ModuleSpec(name, None, is_package=True))
     if "." in name:
@@ -110,8 +110,8 @@ def install(version: str) -> None:
         raise RuntimeError(f"install the stand-in before {min(imported)} is imported")
     release = tuple(int(number) for number in version.split(".")[:2])
     permutation.element_limit = 2**31 if release < (2, 9) else None
-    _publish("transformer_engine", {"__version__": version, "is_standin": True})
+    publish("transformer_engine", {"__version__": version, "is_standin": True})
     for path, members in _modules(release).items():
-        _publish(f"transformer_engine.{path}", members)
+        publish(f"transformer_engine.{path}", members)
     apex = dict.fromkeys(("wgrad_gemm_accum_fp32", "wgrad_gemm_accum_fp16"), base.accumulate_wgrad)
-    _publish("fused_weight_gradient_mlp_cuda", apex)
+    publish("fused_weight_gradient_mlp_cuda", apex)

@@ -1,0 +1,79 @@
+"""The three kernels of flash-linear-attention that Megatron's gated delta net calls. Each keeps only its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .te import publish
+from .te.base import refuse
+
+
+class _Fused(torch.autograd.Function):
+    """`compute(*inputs)`, whose result has the first input's shape."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        ctx.compute = compute
+        ctx.save_for_backward(*inputs)
+        return inputs[0].new_empty(inputs[0].shape) if inputs[0].is_meta else compute(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if grad.is_meta:
+            return None, *map(torch.empty_like, ctx.saved_tensors)
+        leaves = [tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.compute(*leaves), leaves, grad)
+
+
+def _samples(cu_seqlens: Tensor | None, length: int) -> list[slice]:
+    return [slice(*bounds) for bounds in pairwise([0, length] if cu_seqlens is None else cu_seqlens.tolist())]
+
+
+def l2norm(x: Tensor, eps: float = 1e-6) -> Tensor:
+    return _Fused.apply(lambda x: x * (x.square().sum(-1, keepdim=True) + eps).rsqrt(), x)
+
+
+def causal_conv1d(x: Tensor, weight: Tensor, activation: str, cu_seqlens: Any = None, **options: Any) -> tuple:
+    refuse(**{name: value is not None and value is not False for name, value in options.items()})
+
+    def compute(x_BTD: Tensor, weight_DW: Tensor) -> Tensor:
+        padded = (F.pad(x_BTD[:, part].mT, (weight_DW.shape[1] - 1, 0)) for part in _samples(cu_seqlens, x.shape[1]))
+        return F.silu(torch.cat([F.conv1d(part, weight_DW[:, None], groups=len(weight_DW)).mT for part in padded], 1))
+
+    return _Fused.apply(compute, x, weight), None
+
+
+def chunk_gated_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Any = None, **options: Any
+) -> tuple:
+    refuse(**{name: value is not None and value is not False for name, value in options.items()})
+    return _Fused.apply(partial(_delta_rule, cu_seqlens), v, q, k, g, beta), None
+
+
+def _delta_rule(cu_seqlens: Any, v_BTHV: Tensor, q_BTHK: Tensor, k_BTHK: Tensor, g_BTH: Tensor, beta_BTH: Tensor) -> Tensor:
+    """The recurrence, solved for a whole sample at once: each token writes what the decayed state gets wrong about it."""
+    outputs = []
+    for part in _samples(cu_seqlens, v_BTHV.shape[1]):
+        v, q, k, g, beta = (tensor[:, part].transpose(1, 2).float() for tensor in (v_BTHV, q_BTHK, k_BTHK, g_BTH, beta_BTH))
+        total = g.cumsum(-1)
+        decay = (total[..., :, None] - total[..., None, :]).tril().exp().tril()
+        overlap = (beta[..., None] * (k @ k.mT) * decay).tril(-1)
+        written = torch.linalg.solve_triangular(overlap, beta[..., None] * v, upper=False, unitriangular=True)
+        outputs.append(((q @ k.mT * decay) @ written * q.shape[-1] ** -0.5).transpose(1, 2))
+    return torch.cat(outputs, 1).to(v_BTHV.dtype)
+
+
+def install() -> None:
+    for package in ("fla", "fla.modules", "fla.ops"):
+        publish(package, {"__version__": "0.0.0"})
+    publish("fla.modules.l2norm", {"l2norm": l2norm})
+    publish("fla.modules.convolution", {"causal_conv1d": causal_conv1d})
+    publish("fla.ops.gated_delta_rule", {"chunk_gated_delta_rule": chunk_gated_delta_rule})
