@@ -21,6 +21,7 @@ from megatron_memfix.sizing import GIB
 from megatron_memfix.trace import command as trace
 
 PUBLISHED = Path(__file__).with_name("published_runs.json")
+CARD_GIB = {"H20": 95.0, "H200": 139.8}
 FULL = "--recompute_granularity full --recompute_method uniform --recompute_num_layers 1"
 LORA = "--tuner_type lora"
 TP, PP, CP, EP = (f"--{kind}_parallel_size" for kind in ("tensor_model", "pipeline_model", "context", "expert_model"))
@@ -59,7 +60,8 @@ def published_errors() -> list[tuple[str, float, float]]:
     rows = []
     for run in json.loads(PUBLISHED.read_text()):
         job = read_job(["--gpus", str(run["gpus"]), "--", "--model", Path(run["config"]).stem, *to_words(run["flags"])])
-        job = replace(job, env=run["env"], swift_version=parse_version(run["swift_version"]))
+        card_gib = CARD_GIB.get(run.get("gpu"), job.gpu_gib)
+        job = replace(job, env=run["env"], gpu_gib=card_gib, swift_version=parse_version(run["swift_version"]))
         planned = memory.estimate(job, architecture.read(job.config), patched=False)
         rows.append((run["id"], run["reported_gib"], planned.reserved_gib))
     return rows

@@ -28,10 +28,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=f"memfix {name}", description=f"{summary[0].upper()}{summary[1:]}.")
     command.add_arguments(parser)
     try:
-        return command.run(parser.parse_args(words[1:]))
+        return command.run(_parse(parser, words[1:]))
     except InputError as error:
         print(f"memfix {name}: {error}", file=sys.stderr)
         return 2
+
+
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """Options may come before or after the script. What follows `--` is the job's own."""
+    split = words.index("--") if "--" in words else len(words)
+    args = parser.parse_intermixed_args(words[:split])
+    if theirs := words[split + 1 :]:
+        if not hasattr(args, "source"):
+            parser.error(f"unrecognized arguments: {' '.join(theirs)}")
+        args.source += theirs
+    return args
 
 
 def _overview() -> argparse.ArgumentParser:

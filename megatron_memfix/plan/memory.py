@@ -47,10 +47,18 @@ def estimate(job: Job, model: Architecture, patched: bool, saving_all: bool = Fa
     stages = [Stage(job, model, layout, sizes, number, active, saving_all) for number in sorted(numbers)]
     host_gib = overhead.host_gib(job, model, max(stage.host for stage in stages) / GIB)
     options = (Memory.of(job, {name: _gib(terms) for name, terms in s.moments.items()}, host_gib) for s in stages)
-    memory = max(options, key=lambda memory: memory.reserved_gib)
-    if patched and not saving_all and overhead.is_tight(job, memory.reserved_gib):
-        return replace(memory, least_gib=estimate(job, model, patched, saving_all=True).reserved_gib)
+    memory = max(options, key=lambda memory: memory.needed_gib)
+    if patched and not saving_all and overhead.is_tight(job, memory.needed_gib):
+        return replace(memory, needed_gib=estimate(job, model, patched, saving_all=True).needed_gib)
     return memory
+
+
+def lasting_gib(job: Job, model: Architecture) -> float:
+    """The first stage's weights, gradients and optimizer: a quick lower bound on the peak."""
+    layout = Layout.of(job)
+    layers = Counter(model.layers[: stage_sizes(job, layout, len(model.layers))[0]])
+    state = State.of(job, layout, parameters(job, model, layout, layers, 0))
+    return (state.weights + state.gradients + state.optimizer) / GIB
 
 
 def _gib(terms: Terms) -> Terms:
@@ -213,7 +221,7 @@ class Stage:
             labelled = sample.gathered_tokens * (1 - job.video_share)
             rows = min(self.chunk_tokens or sizing.loss_chunk_tokens(vocabulary, element), labelled)
             return (rows * vocabulary * element + sample.hidden) * (1 + self.mtp)
-        fused = job.flag("cross_entropy_fusion_impl") or "native"
+        fused = job.flag("cross_entropy_fusion_impl") or "te"  # what swift 4.0 to 4.2 choose
         kind = fused if job.flag("cross_entropy_loss_fusion") else "unfused"
         each = LOGIT_BYTES.get(kind, LOGIT_BYTES["native"]) + 2 * element * self.model.capped_logits
         return sample.gathered_tokens * vocabulary * (each + min(each, 4) * self.mtp)

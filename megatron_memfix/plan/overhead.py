@@ -11,13 +11,19 @@ from megatron_memfix.plan.layout import Layout
 from megatron_memfix.plan.vision_memory import pixel_bytes
 from megatron_memfix.sizing import GIB
 
+Moments = Mapping[str, Mapping[str, float]]
+
 ERROR = 0.10  # a verdict this near the card's size is "tight"
 
-CONTEXT_GIB = 1.0  # with cuBLAS's and cuDNN's workspaces
+CONTEXT_GIB = 2.5  # with the kernels' code, and cuBLAS's and cuDNN's workspaces
 COMMUNICATOR_GIB = 0.45
-ALL_TO_ALL_PEER_GIB = 0.025
-# The share of the step's tensors that the caching allocator holds again in blocks of the wrong size.
-UNUSED_SHARE = {"expandable": 0.06, "fixed": 0.25}
+ALL_TO_ALL_PEER_GIB = 0.015
+# Shares of the step's tensors that the caching allocator holds again. It cannot give back the unused ends of blocks
+# in use. It does give back whole idle blocks when the card is full: those of sizes that no longer recur, without
+# expandable segments, and those from an MoE layer's busiest step.
+FRAGMENT_SHARE = 0.08
+IDLE_SHARE = 0.2
+IDLE_MOE_SHARE = 1.0
 LASTING = ("weights", "gradients", "optimizer")
 
 RANK_HOST_GIB = 4.0
@@ -39,18 +45,27 @@ def has_expandable_segments(job: Job) -> bool:
     return any("expandable_segments:True" in job.env.get(name, "") for name in names)
 
 
-def reserved_gib(job: Job, moments: Mapping[str, Mapping[str, float]]) -> float:
+def needed_gib(job: Job, moments: Moments) -> float:
+    """The smallest card that the job runs on."""
+    held = (sum(live.values()) + FRAGMENT_SHARE * _passing(live) for live in moments.values())
+    return max(held) + outside_torch_gib(job)
+
+
+def reserved_gib(job: Job, moments: Moments) -> float:
     """What `nvidia-smi` would show."""
-    share = UNUSED_SHARE["expandable" if has_expandable_segments(job) else "fixed"]
+    idle = IDLE_MOE_SHARE * max(live.get("moe_buffers", 0) for live in moments.values())
+    if not has_expandable_segments(job):
+        idle += IDLE_SHARE * max(map(_passing, moments.values()))
+    needed = needed_gib(job, moments)
+    return max(needed, min(needed + idle, job.gpu_gib))
 
-    def held(live: Mapping[str, float]) -> float:
-        return sum(live.values()) + share * sum(gib for term, gib in live.items() if term not in LASTING)
 
-    return max(map(held, moments.values())) + outside_torch_gib(job)
+def _passing(live: Mapping[str, float]) -> float:
+    return sum(gib for term, gib in live.items() if term not in LASTING)
 
 
-def is_tight(job: Job, reserved_gib: float) -> bool:
-    return abs(reserved_gib - job.gpu_gib) <= ERROR * reserved_gib
+def is_tight(job: Job, gib: float) -> bool:
+    return abs(gib - job.gpu_gib) <= ERROR * gib
 
 
 def loaders_gib(job: Job, model: Architecture) -> float:

@@ -1,6 +1,5 @@
 """The answer that `memfix plan` and `memfix trace` both give."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -20,7 +19,6 @@ TERMS = {
     "other": "Other tensors",
 }
 
-Moments = Mapping[str, Mapping[str, float]]
 
 
 @dataclass(frozen=True)
@@ -34,18 +32,18 @@ class Memory:
     terms: dict[str, float]  # live at the peak, so they sum to it
     moment: str  # when the peak comes
     highs: dict[str, float]  # each term's own highest size, whenever that is
-    least_gib: float | None = None  # what the budget could bring `reserved_gib` down to, where that is in doubt
+    needed_gib: float  # the smallest card that would do: no idle cache, and a budget that saves what it must
 
     @classmethod
-    def of(cls, job: Job, moments: Moments, host_gib: float, reserved_gib: float | None = None) -> "Memory":
+    def of(cls, job: Job, moments: overhead.Moments, host_gib: float, reserved_gib: float | None = None) -> "Memory":
         """From the GiB of each term at the moments that could be the peak. `reserved_gib` is modelled if not given."""
         moment = max(moments, key=lambda name: sum(moments[name].values()))
         terms = {term: moments[moment].get(term, 0.0) for term in TERMS}
         highs = {term: max(live.get(term, 0.0) for live in moments.values()) for term in TERMS}
-        if reserved_gib is None:
-            reserved_gib = overhead.reserved_gib(job, moments)
+        needed_gib = reserved_gib or overhead.needed_gib(job, moments)
+        reserved_gib = reserved_gib or overhead.reserved_gib(job, moments)
         fits = reserved_gib <= job.gpu_gib and host_gib <= job.host_gib
-        return cls(sum(moments[moment].values()), reserved_gib, host_gib, fits, terms, moment, highs)
+        return cls(sum(moments[moment].values()), reserved_gib, host_gib, fits, terms, moment, highs, needed_gib)
 
     def as_json(self) -> dict[str, Any]:
         sizes = {name: round(getattr(self, name), 3) for name in ("peak_gib", "reserved_gib", "host_gib")}

@@ -42,7 +42,7 @@ def verdict(result: Result, memory: Memory) -> str:
         return "cannot start"
     if not memory.fits:
         return "does not fit"
-    return "tight" if overhead.is_tight(result.job, memory.least_gib or memory.reserved_gib) else "fits"
+    return "tight" if overhead.is_tight(result.job, memory.needed_gib) else "fits"
 
 
 def _plain(text: str) -> str:

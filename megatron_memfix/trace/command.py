@@ -37,7 +37,9 @@ def trace(job: Job, device: Device = "fake") -> Result:
     traces = launch.run_all(requests)
     stock, patched = traces[: len(traces) // 2], traces[len(traces) // 2 :]
     method = f"measured on {traces[0].card}" if traces[0].card else "traced"
-    with_memfix = replace(worst_rank(job, model, patched), least_gib=planned[1].least_gib)
+    with_memfix = worst_rank(job, model, patched)
+    # The traced budget used the room that it found. The model knows how little it could do with.
+    with_memfix = replace(with_memfix, needed_gib=min(with_memfix.needed_gib, planned[1].needed_gib))
     return Result(job, method, worst_rank(job, model, stock), with_memfix, found + _remarks(stock[0], patched[0]))
 
 
