@@ -34,7 +34,7 @@ OWN_OFFLOAD = {
 PADDED_ROUTING = dict.fromkeys(("moe_router_padding_for_quantization", "moe_router_padding_for_fp8"), "padded routing")
 
 Wrapper = Callable[[Callable[..., Any], Any, tuple, dict[str, Any]], Any]
-HOOKED, WAITING = "hooked", "not imported"
+HOOKED, WAITING, ABSENT = "hooked", "not imported", "not in this version"
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Hook:
             return
         target = self._target(module)
         if target is None and self.optional:
-            self.state = "not in this version"
+            self.state = ABSENT
         elif change := self._change(target):
             self.state = f"{self.module}.{self.target} {change} in this version"
             for patch in self.patches:

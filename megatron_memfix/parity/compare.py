@@ -28,6 +28,10 @@ class Difference:
     def is_same(self) -> bool:
         return self.loss <= LOSS_TOLERANCE and self.gradient <= GRADIENT_TOLERANCE
 
+    def verdict(self) -> str:
+        apart = f"losses within {self.loss:.0e}, and {self.gradients:,} gradients within {self.gradient:.0e}"
+        return f"Same result: {apart}." if self.is_same else f"DIFFERENT: {apart}. The worst is {self.worst}."
+
 
 def read_lines(file: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in file.read_text().splitlines()]

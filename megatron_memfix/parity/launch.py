@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -80,6 +81,7 @@ class Run:
 class RunFailed(RuntimeError):
     def __init__(self, how: str, folder: Path) -> None:
         self.log = (folder / LOG).read_text(errors="replace")
+        self.cause = next(iter(re.findall(r"\w*(?:Error|Exception): .*", self.log)), how)[:300]
         start = self.log.find("Traceback (most recent call last)")
         excerpt = self.log[-3000:] if start < 0 else self.log[start:][:30_000]
         super().__init__(f"the run {how}. Its output is in {folder / LOG}:\n{excerpt}")

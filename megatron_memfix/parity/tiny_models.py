@@ -161,6 +161,7 @@ FAMILIES = {
 def write_model(family: str, folder: Path) -> dict[str, Any]:
     """Returns the flags that name the model."""
     made = FAMILIES[family]
+    tf.logging.disable_progress_bar()
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = getattr(tf, made.model_class)(made.config())

@@ -59,6 +59,16 @@ def restless_budget():
     budget.headroom = lambda: next(levels)
 
 
+def without_token_types():
+    """With transformers 5.19, swift 4.6's GLM template passes on token types of the wrong length, and stock fails."""
+
+    def forward(stock, model, args, kwargs):
+        kwargs.pop("mm_token_type_ids", None)
+        return stock(*args, **kwargs)
+
+    wrap("mcore_bridge.model.mm_gpt_model", "MultimodalGPTModel.forward", forward)
+
+
 def unknown_tower():
     from megatron_memfix.patches import vision
 

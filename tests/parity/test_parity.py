@@ -122,7 +122,7 @@ SCENARIOS = {
     "qwen2_5_vl": Scenario("qwen2_5_vl", "mixed", f"{DENSE} vision", TP2 | {"freeze_aligner": False}),
     "qwen3_5_mtp": Scenario("qwen3_5", "images", VISION_MOE, FULL | EP2 | MTP | {"padding_free": False}),
     "qwen3_next_mtp": Scenario("qwen3_next", "text", MOE, FULL | EP2 | MTP | {"padding_free": False}),
-    "glm4_5v": Scenario("glm4_5v", "images", VISION_MOE, EP2 | TOWER),
+    "glm4_5v": Scenario("glm4_5v", "images", VISION_MOE, EP2 | TOWER, both=(plugins.without_token_types,)),
     "deepseek_v3": Scenario("deepseek_v3", "text", MOE, FULL | EP2),
     "unknown_tower": Scenario("qwen3_vl", "images", MOE, {}, ranks=1, patched_only=(plugins.unknown_tower,)),
 }

@@ -1,0 +1,50 @@
+"""One job trained twice on whatever this machine has: stock, and with every patch forced to work."""
+
+import importlib.util
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+
+from megatron_memfix.errors import InputError
+from megatron_memfix.parity import launch
+from megatron_memfix.parity.launch import Run
+
+PACKAGES = {"swift": "ms-swift", "megatron": "megatron-core", "qwen_vl_utils": "qwen-vl-utils"}
+
+
+def require_stack() -> None:
+    if missing := [package for module, package in PACKAGES.items() if importlib.util.find_spec(module) is None]:
+        raise InputError(f"{', '.join(missing)} must be installed. `make demo` makes an environment with all of them.")
+
+
+@cache  # the stand-in, once installed, would pass for both
+def real_gpus() -> int:
+    """How many can run the real stack. With none, the stand-in runs on the CPU."""
+    return torch.cuda.device_count() if importlib.util.find_spec("transformer_engine") else 0
+
+
+def hardware() -> str:
+    if real_gpus():
+        return f"{torch.cuda.get_device_name()} with Transformer Engine"
+    return "the CPU, with a stand-in for CUDA and Transformer Engine"
+
+
+def local_run(flags: dict[str, Any], two_rank_flags: dict[str, Any], **options: Any) -> Run:
+    ranks = min(real_gpus() or 2, 2)
+    return Run((two_rank_flags if ranks == 2 else {}) | flags, ranks, on_gpu=bool(real_gpus()), **options)
+
+
+def train_both(run: Run, folder: Path, console: Console, chunk_tokens: int) -> tuple[Path, Path]:
+    """Raises InputError with the log's path if either fails."""
+    runs = {"stock": replace(run, interpret_kernels=False), "patched": run.patched(chunk_tokens)}
+    for name, each in runs.items():
+        console.print(f"Running `megatron sft`, {name}, on {run.ranks} rank{'s' * (run.ranks > 1)} ...")
+        try:
+            launch.execute(each, folder / name)
+        except launch.RunFailed as failure:
+            raise InputError(f"the {name} run failed with `{failure.cause}`. See {folder / name / launch.LOG}.") from None
+    return folder / "stock", folder / "patched"
