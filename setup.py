@@ -18,9 +18,7 @@ class BuildWithPth(build_py):
 
 
 setup(
-    packages=find_namespace_packages(
-        include=["megatron_memfix", "megatron_memfix.*"], exclude=["*.__pycache__"]
-    ),
+    packages=find_namespace_packages(include=["megatron_memfix", "megatron_memfix.*"], exclude=["*.__pycache__"]),
     py_modules=["megatron_memfix_plugin"],
     package_data={"": ["*.json", "py.typed"]},
     cmdclass={"build_py": BuildWithPth},

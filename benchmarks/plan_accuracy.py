@@ -41,10 +41,16 @@ GRID = {
         "--gpus 8 --max-length 32768",
         f"--model Qwen1.5-MoE-A2.7B {TP} 2 {EP} 4 --expert_tensor_parallel_size 2 {FULL}",
     ),
-    "latent attention": ("--gpus 8 --max-length 32768", f"--model Moonlight-16B-A3B-Instruct --model_type deepseek_v3 --template qwen {TP} 2 {EP} 8 {FULL}"),
+    "latent attention": (
+        "--gpus 8 --max-length 32768",
+        f"--model Moonlight-16B-A3B-Instruct --model_type deepseek_v3 --template qwen {TP} 2 {EP} 8 {FULL}",
+    ),
     "linear attention": ("--gpus 8 --max-length 32768", f"--model Qwen3.5-35B-A3B {LORA} {EP} 8 {FULL}"),
     "vision, dense": ("--gpus 8 --max-length 65536", f"--model Qwen2.5-VL-7B-Instruct {TP} 2 {FULL}"),
-    "vision, trained tower": ("--gpus 8 --max-length 32768", f"--model Qwen3-VL-8B-Instruct {TP} 4 --freeze_vit false --freeze_aligner false {FULL}"),
+    "vision, trained tower": (
+        "--gpus 8 --max-length 32768",
+        f"--model Qwen3-VL-8B-Instruct {TP} 4 --freeze_vit false --freeze_aligner false {FULL}",
+    ),
     "vision, MoE": ("--gpus 8 --max-length 131072", f"--model Qwen3-VL-30B-A3B-Instruct {LORA} {TP} 2 {EP} 8 {FULL}"),
 }
 

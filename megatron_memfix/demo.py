@@ -32,7 +32,9 @@ def run(args: argparse.Namespace) -> int:
     console, folder = Console(highlight=False, markup=False), Path(tempfile.mkdtemp(prefix="memfix-demo-"))
     flags, two_ranks = _job(args, folder)
     console.print(f"Training on {pair.hardware()}. The runs are kept in {folder}.", soft_wrap=True)
-    job = pair.local_run(FLAGS | flags, two_ranks, interpret_kernels=True, measure_memory=True, timeout_seconds=4 * 3600)
+    job = pair.local_run(
+        FLAGS | flags, two_ranks, interpret_kernels=True, measure_memory=True, timeout_seconds=4 * 3600
+    )
     stock, patched = pair.train_both(job, folder, console, CHUNK_TOKENS)
     console.print(_curves(compare.losses(stock), compare.losses(patched)))
     console.print(f"\n{report.table(compare.summary(patched))}\n", soft_wrap=True)

@@ -62,7 +62,9 @@ def _device() -> Iterator[Check]:
     from megatron_memfix import budget
     from megatron_memfix.kernels import trust
 
-    device, where = ("cuda", torch.cuda.get_device_name()) if torch.cuda.is_available() else ("cpu", "Triton's interpreter")
+    device, where = (
+        ("cuda", torch.cuda.get_device_name()) if torch.cuda.is_available() else ("cpu", "Triton's interpreter")
+    )
     verdicts = trust.check_kernels(device, [torch.float32] if device == "cpu" else trust.FLOAT_DTYPES)
     failures = [f"{name} {verdict}" for name, verdict in verdicts.items() if verdict.startswith(trust.FAILED)]
     passed = ", ".join(name for name, verdict in verdicts.items() if verdict == trust.PASSED)
@@ -106,7 +108,9 @@ def _hook_points() -> Iterator[Check]:
     upstream.retry_hooks()
     for patch in settings.PATCH_NAMES:
         hooks = [hook for hook in upstream.hooks if patch in hook.patches]
-        changed = [hook.state for hook in hooks if hook.state not in (upstream.HOOKED, upstream.WAITING, upstream.ABSENT)]
+        changed = [
+            hook.state for hook in hooks if hook.state not in (upstream.HOOKED, upstream.WAITING, upstream.ABSENT)
+        ]
         names = dict.fromkeys(hook.target.rpartition(".")[2] for hook in hooks if hook.state == upstream.HOOKED)
         yield bool(names) and not changed, patch, "; ".join(changed) or f"hooks {', '.join(names) or 'nothing'}"
 

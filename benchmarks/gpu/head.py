@@ -39,7 +39,9 @@ class Problem:
         self.exact = self._solve_in_fp32()
 
     def _solve_in_fp32(self) -> list[Tensor]:
-        hidden_TD, weight_VD = (x.detach().float().requires_grad_(x.requires_grad) for x in (self.hidden_TD, self.weight_VD))
+        hidden_TD, weight_VD = (
+            x.detach().float().requires_grad_(x.requires_grad) for x in (self.hidden_TD, self.weight_VD)
+        )
         total = hidden_TD.new_zeros(())
         for start in range(0, len(hidden_TD), REFERENCE_CHUNK_TOKENS):
             chunk = slice(start, start + REFERENCE_CHUNK_TOKENS)
@@ -123,7 +125,13 @@ def one_gemm(problem: Problem) -> Run:
 
 
 def cases(scale: Scale) -> Iterator[Case]:
-    contenders = {"memfix": memfix, "stock": stock, "Liger": liger, "cut-cross-entropy": cut_cross_entropy, "verl": verl}
+    contenders = {
+        "memfix": memfix,
+        "stock": stock,
+        "Liger": liger,
+        "cut-cross-entropy": cut_cross_entropy,
+        "verl": verl,
+    }
     for kind, label_every, trained in KINDS:
         for vocabulary in (scale.vocabulary, scale.vocabulary // 2):
             # A job has one shape. Told of a second, the compiler would give stock slower code that serves both.

@@ -52,7 +52,9 @@ def summary(folder: Path) -> dict[str, Any]:
 
 def compare(stock: Path, patched: Path) -> Difference:
     """Raises ValueError if the runs cannot prove anything, because one lacks a part or all gradients are zero."""
-    pairs = [pair for name in ("loss", "eval_loss") for pair in zip(losses(stock, name), losses(patched, name), strict=True)]
+    pairs = [
+        pair for name in ("loss", "eval_loss") for pair in zip(losses(stock, name), losses(patched, name), strict=True)
+    ]
     names = [sorted(file.name for file in folder.glob("gradients-*.pt")) for folder in (stock, patched)]
     if not pairs or not names[0] or names[0] != names[1]:
         raise ValueError(f"{stock} and {patched} do not hold the same steps and ranks")

@@ -46,5 +46,7 @@ def train_both(run: Run, folder: Path, console: Console, chunk_tokens: int) -> t
         try:
             launch.execute(each, folder / name)
         except launch.RunFailed as failure:
-            raise InputError(f"the {name} run failed with `{failure.cause}`. See {folder / name / launch.LOG}.") from None
+            raise InputError(
+                f"the {name} run failed with `{failure.cause}`. See {folder / name / launch.LOG}."
+            ) from None
     return folder / "stock", folder / "patched"

@@ -54,7 +54,9 @@ def _tokenizer(special: str, first_special: int, **named: Any) -> Any:
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens([f"<|{name}|>" for name in special.split()])
     kind = tf.Qwen2TokenizerFast if TRANSFORMERS_4 else tf.PreTrainedTokenizerFast
-    return kind(tokenizer_object=core, eos_token="<|endoftext|>", pad_token="<|endoftext|>", chat_template=CHAT, **named)
+    return kind(
+        tokenizer_object=core, eos_token="<|endoftext|>", pad_token="<|endoftext|>", chat_template=CHAT, **named
+    )
 
 
 def _processor(kind: str, images: str, videos: str, patch_size: int, tokenizer: Any) -> Any:
@@ -139,7 +141,9 @@ FAMILIES = {
         _swift_names("qwen2_moe"),
     ),
     "qwen3_next": Family(
-        lambda: tf.Qwen3NextConfig(**TEXT | EXPERTS | LINEAR_ATTENTION), "Qwen3NextForCausalLM", _swift_names("qwen3_next")
+        lambda: tf.Qwen3NextConfig(**TEXT | EXPERTS | LINEAR_ATTENTION),
+        "Qwen3NextForCausalLM",
+        _swift_names("qwen3_next"),
     ),
     "deepseek_v3": Family(_deepseek_v3, "DeepseekV3ForCausalLM", _swift_names("deepseek_v3")),
     "qwen3_vl": Family(
@@ -154,7 +158,9 @@ FAMILIES = {
     "qwen3_5": Family(
         _qwen3_5, "Qwen3_5MoeForConditionalGeneration", _swift_names("qwen3_5_moe", "qwen3_vl"), _qwen_processor
     ),
-    "glm4_5v": Family(_glm4_5v, "Glm4vMoeForConditionalGeneration", _swift_names("glm4v_moe", "glm4_5v"), _glm_processor),
+    "glm4_5v": Family(
+        _glm4_5v, "Glm4vMoeForConditionalGeneration", _swift_names("glm4v_moe", "glm4_5v"), _glm_processor
+    ),
 }
 
 

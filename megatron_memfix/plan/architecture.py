@@ -127,7 +127,9 @@ def read(config: dict[str, Any]) -> Architecture:
     experts = text.size("num_experts", "n_routed_experts", "num_local_experts", default=0)
     dense_width = text.size("intermediate_size_mlp", "intermediate_size", default=0 if experts else None)
     expert_width = text.size("moe_intermediate_size", "intermediate_size") if experts else 0
-    shared_width = text.size("shared_expert_intermediate_size", default=text.size("n_shared_experts", default=0) * expert_width)
+    shared_width = text.size(
+        "shared_expert_intermediate_size", default=text.size("n_shared_experts", default=0) * expert_width
+    )
     if model_type.startswith(("llama4", "gemma4")):  # each has a shared MLP that no key of its own names
         shared_width = text.size("intermediate_size")
     first_moe = text.size("first_k_dense_replace", default=0)
@@ -154,7 +156,9 @@ def read(config: dict[str, Any]) -> Architecture:
         top_k=text.size("num_experts_per_tok", "top_k_experts", "experts_per_token") if experts else 0,
         expert_width=expert_width,
         tower=_tower(vision, model_type, hidden) if (vision := text.part("vision_config")) else None,
-        audio_parameters=12 * audio.size("d_model", default=0) ** 2 * audio.size("encoder_layers", default=0) if audio else 0,
+        audio_parameters=12 * audio.size("d_model", default=0) ** 2 * audio.size("encoder_layers", default=0)
+        if audio
+        else 0,
     )
 
 

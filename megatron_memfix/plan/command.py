@@ -41,7 +41,9 @@ def plan(job: Job) -> Result:
     if can_start:
         found += [*_pressures(job, model, stock, patched), *_reach(job, model)]
     suggestions = [] if can_start and search.fits_surely(job, patched) else search.suggest(job, model)
-    return Result(job, "modelled", stock, patched, findings.in_order(found), [each for each in suggestions if each.flags])
+    return Result(
+        job, "modelled", stock, patched, findings.in_order(found), [each for each in suggestions if each.flags]
+    )
 
 
 def _pressures(job: Job, model: Architecture, stock: Memory, patched: Memory) -> Iterator[Finding]:
@@ -51,9 +53,13 @@ def _pressures(job: Job, model: Architecture, stock: Memory, patched: Memory) ->
             f"A node needs {patched.host_gib:.0f} of its {job.host_gib:g} GiB, {loaders:.0f} of them for data loaders, "
             "so the job would be killed (exit code -9)."
         )
-        yield Finding("warning", message, "Use fewer data-loader workers, offload less, or pass the real --host-memory.")
+        yield Finding(
+            "warning", message, "Use fewer data-loader workers, offload less, or pass the real --host-memory."
+        )
     if (dp := Layout.of(job).dp) > 1 and stock.terms["weights"] > job.gpu_gib / 3:
-        message = f"Data parallelism ({dp}) shards no weights: each card holds {stock.terms['weights']:.1f} GiB of them."
+        message = (
+            f"Data parallelism ({dp}) shards no weights: each card holds {stock.terms['weights']:.1f} GiB of them."
+        )
         yield Finding("info", message, f"Raise {'EP' if model.experts else 'TP'} or PP to lower that.")
     if patched.fits and patched.reserved_gib > job.gpu_gib - SAVE_ROOM_GIB and findings.may_predate(job, (4, 6)):
         message = "Before swift 4.6, a save can fail with an NCCL error when PyTorch's cache holds the whole card."

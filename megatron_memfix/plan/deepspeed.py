@@ -11,7 +11,10 @@ from megatron_memfix.sizing import GIB
 
 NAMES = {"llamafactory": "LLaMA-Factory", "internvl": "InternVL"}
 LENGTH_FLAGS = {"llamafactory": "cutoff_len={}", "internvl": "--max_seq_length {}"}
-ZERO_3 = {"llamafactory": "deepspeed=examples/deepspeed/ds_z3_config.json", "internvl": "--deepspeed zero_stage3_config.json"}
+ZERO_3 = {
+    "llamafactory": "deepspeed=examples/deepspeed/ds_z3_config.json",
+    "internvl": "--deepspeed zero_stage3_config.json",
+}
 # Transformers keeps the 16-bit logits and an fp32 copy, and its loss makes a log-softmax and a gradient in fp32.
 LOGIT_BYTES = 14
 MOST_GPUS = 4096
@@ -72,7 +75,9 @@ def _findings(job: Job, model: Architecture) -> Iterator[Finding]:
     flags, weights_gib = job.flags, _weights(job, model) / GIB
     if flags["zero_stage"] < 3 and weights_gib > job.gpu_gib / 2:
         hopeless = ", so no number of nodes helps" * (weights_gib > job.gpu_gib)
-        message = f"ZeRO stage {flags['zero_stage']} keeps all {weights_gib:.0f} GiB of weights on every card{hopeless}."
+        message = (
+            f"ZeRO stage {flags['zero_stage']} keeps all {weights_gib:.0f} GiB of weights on every card{hopeless}."
+        )
         fewest = _fewest_gpus(job, model)
         cards = job.gpus if job.gpus > 1 else fewest or 1
         fix = f"Stage 3 leaves {weights_gib / cards:.1f} GiB a card on {cards} cards."
@@ -83,18 +88,26 @@ def _findings(job: Job, model: Architecture) -> Iterator[Finding]:
             "With group_by_length and use_packed_ds both false, InternVL pads every sample to max_seq_length. "
             f"One bf16 copy of the logits is then {copy_gib:.1f} GiB, at any resolution."
         )
-        yield Finding("warning", message, "Use --group_by_length True. InternVL3's own 2B script does, at 16,384 tokens.")
+        yield Finding(
+            "warning", message, "Use --group_by_length True. InternVL3's own 2B script does, at 16,384 tokens."
+        )
     if not model.is_known:
         yield Finding("warning", f"The architecture {model.model_type} is unknown.", "Take the figures as rough.")
-    yield Finding("info", f"{NAMES[job.trainer]} does not use Megatron, so the patches do not apply.", "Its sizes are rough.")
+    yield Finding(
+        "info", f"{NAMES[job.trainer]} does not use Megatron, so the patches do not apply.", "Its sizes are rough."
+    )
 
 
 def _suggestions(job: Job, model: Architecture) -> Iterator[Suggestion]:
     for length in (job.length >> halvings for halvings in (1, 2, 3)):
         if length and search.fits_surely(job, planned := estimate(job.with_length(length), model)):
             grouping = "--group_by_length True " * (job.trainer == "internvl" and not job.flags.get("use_packed_ds"))
-            yield Suggestion(grouping + LENGTH_FLAGS[job.trainer].format(length), planned.reserved_gib, "shorter samples")
+            yield Suggestion(
+                grouping + LENGTH_FLAGS[job.trainer].format(length), planned.reserved_gib, "shorter samples"
+            )
             break
     if fewest := _fewest_gpus(job, model):
         sharded = replace(job.with_flags({"zero_stage": 3}), gpus=max(fewest, job.gpus))
-        yield Suggestion(ZERO_3[job.trainer], estimate(sharded, model).reserved_gib, f"ZeRO stage 3 on {sharded.gpus} cards")
+        yield Suggestion(
+            ZERO_3[job.trainer], estimate(sharded, model).reserved_gib, f"ZeRO stage 3 on {sharded.gpus} cards"
+        )

@@ -46,10 +46,14 @@ def _model(job: Job, model: Architecture) -> Iterator[Finding]:
         message = f"The architecture {model.model_type} is unknown, and is planned as a plain transformer."
         yield Finding("warning", message, "Confirm with `memfix trace`.")
     if job.command == "rlhf":
-        message = "`megatron rlhf` is not modelled: these figures lack its reference model, paired samples and rollouts."
+        message = (
+            "`megatron rlhf` is not modelled: these figures lack its reference model, paired samples and rollouts."
+        )
         yield Finding("warning", message, "Take them as a lower bound.")
     if job.flag("pipeline_model_parallel_layout"):
-        yield Finding("warning", "A pipeline layout string is planned as an even split.", "Confirm with `memfix trace`.")
+        yield Finding(
+            "warning", "A pipeline layout string is planned as an even split.", "Confirm with `memfix trace`."
+        )
     if causes := memory.standing_aside(job, model):
         message = "Left to stock: " + ", ".join(f"{patch} ({cause})" for patch, cause in causes.items()) + "."
         yield Finding("info", message, "Remove the cause, where you can, to save more.")
@@ -63,7 +67,9 @@ def _flag_names(job: Job, model: Architecture) -> Iterator[Finding]:
         if not table[name].exists_in(job.version):
             earlier = [old for old, new in successors.items() if new == name and table[old].exists_in(job.version)]
             other = successors.get(name) or next(iter(earlier), None)
-            changes.append(f"--{name} is --{other}" + " (negated)" * (name in NEGATED) if other else f"--{name} is gone")
+            changes.append(
+                f"--{name} is --{other}" + " (negated)" * (name in NEGATED) if other else f"--{name} is gone"
+            )
     if changes:
         # Without a version, the script may well run on the release that it was written for.
         severity = "error" if job.swift_version and not ignored else "warning"
@@ -86,7 +92,10 @@ def _idle_flags(job: Job, model: Architecture) -> Iterator[Finding]:
         "in a model with no experts": (not model.experts, ("moe_",)),
         "without a vision tower": (model.tower is None, ("freeze_vit", "freeze_aligner", "vit_", "max_pixels")),
         "without --packing true": (not job.flag("packing"), ("packing_length",)),
-        "without --optimizer_cpu_offload true": (not job.flag("optimizer_cpu_offload"), ("optimizer_offload_fraction",)),
+        "without --optimizer_cpu_offload true": (
+            not job.flag("optimizer_cpu_offload"),
+            ("optimizer_offload_fraction",),
+        ),
         "unless recompute is selective": (job.flag("recompute_granularity") != "selective", ("recompute_modules",)),
     }
     for when, (applies, prefixes) in idle.items():
@@ -98,8 +107,14 @@ def _script(job: Job, model: Architecture) -> Iterator[Finding]:
     if (launch := job.launch) is None:
         return
     for name, word in launch.unexported.items():
-        if READ_FROM_ENVIRONMENT.fullmatch(name) and not (launch.uses_torchrun and name.startswith(("NN", "NODE", "NPROC"))):
-            yield Finding("warning", f"{word.place}{name} is never exported, so training does not see it.", "Put `export` before it.")
+        if READ_FROM_ENVIRONMENT.fullmatch(name) and not (
+            launch.uses_torchrun and name.startswith(("NN", "NODE", "NPROC"))
+        ):
+            yield Finding(
+                "warning",
+                f"{word.place}{name} is never exported, so training does not see it.",
+                "Put `export` before it.",
+            )
     yield from (Finding("info", message, fix) for message, fix in launch.notes)
     if launch.guess:
         yield Finding("warning", launch.guess, "Pass --gpus N for the real cluster.")
@@ -112,14 +127,18 @@ def _script(job: Job, model: Architecture) -> Iterator[Finding]:
         on = tested and all(megatron_flags.TRUTH.get(word.text.lower()) for word in tested[-1])
         if on and may_predate(job, (3, 6)):
             size = f"{model.parameters * 4 / GIB:.0f} GiB"
-            message = f"Before swift 3.6, the export's --test_convert_precision puts the model on one GPU in fp32: {size}."
+            message = (
+                f"Before swift 3.6, the export's --test_convert_precision puts the model on one GPU in fp32: {size}."
+            )
             yield Finding("warning", message, "Remove that flag, or upgrade.")
 
 
 def _old_releases(job: Job, model: Architecture) -> Iterator[Finding]:
     split = Layout.of(job)
     if split.pp == 4 and may_predate(job, (3, 5)):
-        yield Finding("warning", "Before swift 3.5, a pipeline of 4 stages could hang before its first step.", "Upgrade.")
+        yield Finding(
+            "warning", "Before swift 3.5, a pipeline of 4 stages could hang before its first step.", "Upgrade."
+        )
     if may_predate(job, (3, 4)):
         message = "An assertion on `cu_seqlens_q == None` under packing comes from a March 2025 snapshot of Megatron."
         yield Finding("info", message, "Use the Megatron release that swift pins.")
@@ -136,7 +155,12 @@ def _old_releases(job: Job, model: Architecture) -> Iterator[Finding]:
     if model.has_linear_attention and job.flag("packing") and may_predate(job, (3, 9)):
         message = "Before swift 3.9, linear attention pads each pack again, to samples x longest sample."
         yield Finding("warning", message, "Upgrade, or turn packing off.")
-    if model.tower and job.flag("freeze_vit") and may_predate(job, (4,)) and job.flags.get("vit_gradient_checkpointing", True):
+    if (
+        model.tower
+        and job.flag("freeze_vit")
+        and may_predate(job, (4,))
+        and job.flags.get("vit_gradient_checkpointing", True)
+    ):
         message = "On swift 3 the frozen vision tower still keeps a graph."
         yield Finding("info", message, "--vit_gradient_checkpointing false ends that, and so does memfix.")
     if HALF_GRADIENTS[0] <= job.version <= HALF_GRADIENTS[1]:

@@ -59,7 +59,13 @@ class LayerMemory:
             widths = model.heads * model.head_size, 2 * model.key_value_heads * model.head_size
         experts = (model.expert_width, model.top_k) if self.layer.is_moe else (0, 0)
         return LayerShape(
-            model.hidden, *widths, self.layer.mlp_width, *experts, layout.tp, layout.sequence_parallel, self.tuning.element
+            model.hidden,
+            *widths,
+            self.layer.mlp_width,
+            *experts,
+            layout.tp,
+            layout.sequence_parallel,
+            self.tuning.element,
         )
 
     def _sharded(self, width: float) -> float:
@@ -96,8 +102,12 @@ class LayerMemory:
             turned = query + key_value / 2
             width += query + key_value + turned * (1 + attention.normed) + 4 * query * attention.gated
         angles = 4 * self.gathered_tokens * self.model.head_size * self.tuning.element
-        scores = self._sharded(self.model.heads * self.job.length) * (self.job.flag("attention_backend") in ("unfused", "local"))
-        return self._normed_input(inward) + self._sharded(width) + angles + scores * ("core_attn" not in self.recomputed)
+        scores = self._sharded(self.model.heads * self.job.length) * (
+            self.job.flag("attention_backend") in ("unfused", "local")
+        )
+        return (
+            self._normed_input(inward) + self._sharded(width) + angles + scores * ("core_attn" not in self.recomputed)
+        )
 
     @property
     def mlp_kept(self) -> float:
@@ -139,11 +149,12 @@ class LayerMemory:
         before += self.mlp_kept
         if width := self._sharded(self.layer.mlp_width):
             rest = before - width * self._input_copies("linear_fc2")
-            gathered = self.gathered * (2 if self.layout.sequence_parallel else 1)
+            gathered = self.gathered * (1 + (self.layout.sequence_parallel and self.tuning.trains("linear_fc1")))
             moments += [
                 Use(rest + 3 * width + 2 * self.hidden),
-                Use(rest + 2 * width * (self._outputs("linear_fc1") - 1) + self.hidden),
-                Use(before + width + gathered + 2 * self.hidden),
+                Use(rest + 2 * width * (self._outputs("linear_fc1") - 1)),
+                Use(before + width + self.gathered + self.hidden),
+                Use(rest + gathered + self.hidden),
             ]
         if self.layer.is_moe:
             experts = self._stock_experts() if tile_rows is None else self._tile(tile_rows)

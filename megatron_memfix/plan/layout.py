@@ -51,7 +51,11 @@ def stage_sizes(job: Job, layout: Layout, layers: int) -> list[int]:
     after = int(bool(job.flag("account_for_loss_in_pipeline_split")))
     stages = layout.pp - bool(first) - bool(last)
     each, extra = divmod(max(layers + before + after - (first or 0) - (last or 0), 0), max(stages, 1))
-    sizes = [*([first] if first else []), *(each + (stage < extra) for stage in range(stages)), *([last] if last else [])]
+    sizes = [
+        *([first] if first else []),
+        *(each + (stage < extra) for stage in range(stages)),
+        *([last] if last else []),
+    ]
     sizes[0] -= before
     sizes[-1] -= after
     return sizes
@@ -62,15 +66,22 @@ def faults(job: Job, model: Architecture) -> Iterator[tuple[str, str]]:
     layout = Layout.of(job)
     gpus, tp, pp, cp, ep, etp = layout.gpus, layout.tp, layout.pp, layout.cp, layout.ep, layout.etp
     if gpus % (tp * pp * cp):
-        yield f"TP {tp} x PP {pp} x CP {cp} does not divide {gpus} GPUs.", "Change one, or pass the real count as --gpus N."
+        yield (
+            f"TP {tp} x PP {pp} x CP {cp} does not divide {gpus} GPUs.",
+            "Change one, or pass the real count as --gpus N.",
+        )
     elif (batch := job.flag("global_batch_size")) % (unit := job.flag("micro_batch_size") * layout.dp):
-        yield f"The global batch of {batch} is no multiple of micro-batch x DP = {unit}.", (
-            f"Use --global_batch_size {-(-batch // unit) * unit}."
+        yield (
+            f"The global batch of {batch} is no multiple of micro-batch x DP = {unit}.",
+            (f"Use --global_batch_size {-(-batch // unit) * unit}."),
         )
     if model.heads % tp:
         yield f"TP {tp} does not divide the {model.heads} attention heads.", f"Make --{FLAGS['tp']} a divisor of them."
     elif model.key_value_heads % tp and (tp % model.key_value_heads or job.version < (4,)):
-        yield f"TP {tp} does not divide the {model.key_value_heads} KV heads.", f"Make --{FLAGS['tp']} a divisor of them."
+        yield (
+            f"TP {tp} does not divide the {model.key_value_heads} KV heads.",
+            f"Make --{FLAGS['tp']} a divisor of them.",
+        )
     if not model.experts and ep > 1:
         yield f"EP is {ep}, but the model has no experts.", f"Remove --{FLAGS['ep']}."
     if model.experts:
@@ -83,11 +94,17 @@ def faults(job: Job, model: Architecture) -> Iterator[tuple[str, str]]:
     yield from _pipeline_faults(job, layout, len(model.layers))
     method, granularity = job.flag("recompute_method"), job.flag("recompute_granularity")
     if granularity == "full" and not (method and job.flag("recompute_num_layers")):
-        yield "Full recompute needs a method and a layer count.", "Add --recompute_method uniform --recompute_num_layers 1."
+        yield (
+            "Full recompute needs a method and a layer count.",
+            "Add --recompute_method uniform --recompute_num_layers 1.",
+        )
     if granularity == "selective" and (method or job.flag("recompute_num_layers")):
         yield "Selective recompute takes no method or layer count.", "Remove them, or use --recompute_granularity full."
     if cp > 1 and model.has_linear_attention and job.version < (4,):
-        yield "Context parallelism for linear attention needs megatron-core 0.18.", "Upgrade to ms-swift 4, or use CP 1."
+        yield (
+            "Context parallelism for linear attention needs megatron-core 0.18.",
+            "Upgrade to ms-swift 4, or use CP 1.",
+        )
 
 
 def _pipeline_faults(job: Job, layout: Layout, layers: int) -> Iterator[tuple[str, str]]:
@@ -108,7 +125,10 @@ def _pipeline_faults(job: Job, layout: Layout, layers: int) -> Iterator[tuple[st
         fix = f"Set only --{UNEVEN_STAGES[1]} {uneven}." if uneven else f"Change --{FLAGS['pp']}."
         yield f"{layers} layers do not divide between {layout.pp} pipeline stages.", fix
     elif any(size % layout.virtual_stages for size in padded):
-        yield f"A stage's layers do not divide between {layout.virtual_stages} virtual stages.", "Choose a divisor of them."
+        yield (
+            f"A stage's layers do not divide between {layout.virtual_stages} virtual stages.",
+            "Choose a divisor of them.",
+        )
 
 
 def last_stage_layers(layers: int, stages: int) -> int | None:

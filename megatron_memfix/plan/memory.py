@@ -81,7 +81,14 @@ class Stage:
     """The first rank of one pipeline stage. Sizes are bytes."""
 
     def __init__(
-        self, job: Job, model: Architecture, layout: Layout, sizes: list[int], number: int, active: set[str], saving_all: bool
+        self,
+        job: Job,
+        model: Architecture,
+        layout: Layout,
+        sizes: list[int],
+        number: int,
+        active: set[str],
+        saving_all: bool,
     ) -> None:
         self.job, self.model, self.layout, self.active = job, model, layout, active
         self.tuning, self.is_last = Tuning(job), number == layout.pp - 1
@@ -115,7 +122,9 @@ class Stage:
         layout, job = self.layout, self.job
         micro_batches = max(job.flag("global_batch_size") // (job.flag("micro_batch_size") * layout.dp), 1)
         chunks = layout.virtual_stages
-        ahead = layout.pp - number if chunks == 1 else (2 * (layout.pp - number) - 1 + (chunks - 1) * layout.pp) / chunks
+        ahead = (
+            layout.pp - number if chunks == 1 else (2 * (layout.pp - number) - 1 + (chunks - 1) * layout.pp) / chunks
+        )
         return min(ahead, micro_batches)
 
     def _other(self, number: int) -> float:
@@ -147,25 +156,35 @@ class Stage:
             # The other micro-batches' tensors are there, and so is what the last backward leaked.
             share = 1 - 1 / self.in_flight
             terms = self._terms(Kept(kept.inputs * share + self._leak(), kept.graphs * share), Use())
-            moments["vision"] = terms | {"vision": self.vision.worst + terms["vision"] * share, "leaked_gradients": self._leak()}
+            moments["vision"] = terms | {
+                "vision": self.vision.worst + terms["vision"] * share,
+                "leaked_gradients": self._leak(),
+            }
         return moments
 
     def _kept(self) -> Kept:
         graphs = sum((layer.kept * count for layer, count in self.layers.items()), Use())
-        return Kept(self.segments * self.sample.hidden * self.in_flight, graphs * (self.in_flight * self.not_recomputed / self.count))
+        return Kept(
+            self.segments * self.sample.hidden * self.in_flight,
+            graphs * (self.in_flight * self.not_recomputed / self.count),
+        )
 
     def _need(self, layer: LayerMemory) -> float:
         """The room that the runtime makes before a layer."""
         rows = min(layer.sent_rows, sizing.SMALLEST_TILE_ROWS) if "moe_tiles" in self.active else layer.sent_rows
-        return self.at_once * (sizing.layer_bytes(layer.shape, int(layer.tokens)) + sizing.tile_bytes(layer.shape, int(rows)))
+        return self.at_once * (
+            sizing.layer_bytes(layer.shape, int(layer.tokens)) + sizing.tile_bytes(layer.shape, int(rows))
+        )
 
     def _after_offload(self, every: Kept) -> Kept:
         short = sum(self.resident.values()) + every.total + max(map(self._need, self.layers)) - self.usable
         pinnable, hidden = self.pinnable, self.sample.hidden
         inputs = min(max(short, 0), every.inputs, pinnable) * ("checkpoint_offload" in self.active)
         tiled = any(self._tile_rows(layer, every.total) < layer.rows for layer in self.layers)
-        if "moe_tiles" in self.active and tiled and short > 0:  # a tiled layer keeps no rows
+        if "moe_tiles" in self.active and tiled and short > 0:
+            # Layers are whole until the budget is reached. Later ones are tiled, keep no rows, and push the others out.
             moe = min(short - inputs, every.graphs.moe)
+            self.host += min(max(moe - every.graphs.moe * short / every.total, 0), pinnable)
         else:
             moe = min(max(short - inputs, 0), every.graphs.moe, pinnable - inputs) * ("moe_offload" in self.active)
             self.host += moe
@@ -192,8 +211,13 @@ class Stage:
         options = []
         for depth in range(1, 17) if tiled else (16,):
             share = 1 - (1 - depth / 16) / self.in_flight
-            here = Kept(min(kept.inputs, every.inputs * share), Use(kept.graphs.activations * share, min(kept.graphs.moe, every.graphs.moe * share)))
-            worst = largest(*(self._working(layer, self._tile_rows(layer, here.total) if tiled else None) for layer in self.layers))
+            here = Kept(
+                min(kept.inputs, every.inputs * share),
+                Use(kept.graphs.activations * share, min(kept.graphs.moe, every.graphs.moe * share)),
+            )
+            worst = largest(
+                *(self._working(layer, self._tile_rows(layer, here.total) if tiled else None) for layer in self.layers)
+            )
             options.append(self._terms(here, worst))
         terms = max(options, key=lambda terms: sum(terms.values()))
         return terms | {"leaked_gradients": max(self._leak() - self.sample.hidden, 0)}

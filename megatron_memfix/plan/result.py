@@ -20,7 +20,6 @@ TERMS = {
 }
 
 
-
 @dataclass(frozen=True)
 class Memory:
     """The worst rank's memory in GiB, and its node's."""

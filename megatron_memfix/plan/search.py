@@ -46,7 +46,9 @@ def suggest(job: Job, model: Architecture) -> list[Suggestion]:
     if job.flag("tuner_type") == "full" and not (found and not found[0].note.startswith("on ")):
         for each in _fitting(job.with_flags({"tuner_type": "lora"}), model)[:1]:
             name = "tuner_type" if job.version >= (4,) else "train_type"
-            found.append(Suggestion(f"--{name} lora {each.flags}".strip(), each.reserved_gib, "LoRA, which trains less"))
+            found.append(
+                Suggestion(f"--{name} lora {each.flags}".strip(), each.reserved_gib, "LoRA, which trains less")
+            )
     return found
 
 

@@ -40,7 +40,9 @@ def estimate(job: Job, model: Architecture, layout: Layout, patched: bool, is_fi
     passing = patch * max(20 * tower.hidden, 5 * tower.hidden + (2 + tower.gated) * tower.mlp_width)
     block_graph = patch * (10 * tower.hidden + (2 + 2 * tower.gated) * tower.mlp_width)
 
-    group = settings.read(job.env).chunk_tokens or (sizing.TRAINED_GROUP_TOKENS if trains else sizing.FROZEN_GROUP_TOKENS)
+    group = settings.read(job.env).chunk_tokens or (
+        sizing.TRAINED_GROUP_TOKENS if trains else sizing.FROZEN_GROUP_TOKENS
+    )
     if patched and (tokens > group or not trains):
         own_rows = min(tokens, length / (layout.tp if layout.sequence_parallel else 1)) / layout.cp
         deepstack = tower.deepstack * own_rows * feature

@@ -58,11 +58,15 @@ def chunk_gated_delta_rule(
     return _Fused.apply(partial(_delta_rule, cu_seqlens), v, q, k, g, beta), None
 
 
-def _delta_rule(cu_seqlens: Any, v_BTHV: Tensor, q_BTHK: Tensor, k_BTHK: Tensor, g_BTH: Tensor, beta_BTH: Tensor) -> Tensor:
+def _delta_rule(
+    cu_seqlens: Any, v_BTHV: Tensor, q_BTHK: Tensor, k_BTHK: Tensor, g_BTH: Tensor, beta_BTH: Tensor
+) -> Tensor:
     """The recurrence, solved for a whole sample at once: each token writes what the decayed state gets wrong about it."""
     outputs = []
     for part in _samples(cu_seqlens, v_BTHV.shape[1]):
-        v, q, k, g, beta = (tensor[:, part].transpose(1, 2).double() for tensor in (v_BTHV, q_BTHK, k_BTHK, g_BTH, beta_BTH))
+        v, q, k, g, beta = (
+            tensor[:, part].transpose(1, 2).double() for tensor in (v_BTHV, q_BTHK, k_BTHK, g_BTH, beta_BTH)
+        )
         total = g.cumsum(-1)
         decay = (total[..., :, None] - total[..., None, :]).tril().exp().tril()
         overlap = (beta[..., None] * (k @ k.mT) * decay).tril(-1)

@@ -48,7 +48,9 @@ def install(device: FakeDevice, card_bytes: int, outside_torch_bytes: int) -> No
     )
     torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)  # type: ignore[assignment]
     for helpers in ("swift.utils.torch_utils", "mcore_bridge.utils.torch_utils"):  # they choose the current device
-        wrapt.register_post_import_hook(lambda module: setattr(module, "is_torch_cuda_available", lambda: True), helpers)
+        wrapt.register_post_import_hook(
+            lambda module: setattr(module, "is_torch_cuda_available", lambda: True), helpers
+        )
 
 
 def _keep_literal_values() -> None:

@@ -45,7 +45,11 @@ SCENARIOS = {
     "tp2_ep2_video": Scenario("qwen3_vl", "video", VISION_MOE, TWO_RANK_MOE),
     "pp2": Scenario("qwen3_vl", "images", VISION_MOE, {"pipeline_model_parallel_size": 2, "global_batch_size": 4}),
     "dp2_trained_tower_fused": Scenario(
-        "qwen3_vl", "images", VISION_MOE, FULL | TOWER | FUSED | EP2 | {"global_batch_size": 4}, settings={"chunk_tokens": 9}
+        "qwen3_vl",
+        "images",
+        VISION_MOE,
+        FULL | TOWER | FUSED | EP2 | {"global_batch_size": 4},
+        settings={"chunk_tokens": 9},
     ),
     "tp2_lora_tower_micro_batch_2": Scenario(
         "qwen3_vl",
@@ -68,7 +72,10 @@ SCENARIOS = {
         command="pt",
     ),
     "rank_without_labels": Scenario(
-        "qwen3_moe", "half_labelled", MOE, FULL | FUSED | EP2 | {"dataset_shuffle": False, "train_dataloader_shuffle": False}
+        "qwen3_moe",
+        "half_labelled",
+        MOE,
+        FULL | FUSED | EP2 | {"dataset_shuffle": False, "train_dataloader_shuffle": False},
     ),
     "four_ranks_two_layer_segments": Scenario(
         "qwen3_moe", "text", MOE, TWO_RANK_MOE | {"expert_model_parallel_size": 4, "recompute_num_layers": 2}, ranks=4
@@ -96,19 +103,37 @@ SCENARIOS = {
         settings={"chunk_tokens": None},
     ),
     "selective_lora_dropout": Scenario(
-        "qwen3_moe", "text", KEPT, TWO_RANK_MOE | SELECTIVE, both=(plugins.lora_dropout,), settings={"skip": "moe_tiles"}
+        "qwen3_moe",
+        "text",
+        KEPT,
+        TWO_RANK_MOE | SELECTIVE,
+        both=(plugins.lora_dropout,),
+        settings={"skip": "moe_tiles"},
     ),
     "lora_dropout_one_tile": Scenario(
-        "qwen3_moe", "text", MOE, EP2 | {"recompute_num_layers": 2}, both=(plugins.lora_dropout,), settings={"chunk_tokens": None}
+        "qwen3_moe",
+        "text",
+        MOE,
+        EP2 | {"recompute_num_layers": 2},
+        both=(plugins.lora_dropout,),
+        settings={"chunk_tokens": None},
     ),
-    "selective_moe": Scenario("qwen2_moe", "text", "moe_tiles", EP2 | SELECTIVE | {"recompute_modules": ["moe", "layernorm"]}),
+    "selective_moe": Scenario(
+        "qwen2_moe", "text", "moe_tiles", EP2 | SELECTIVE | {"recompute_modules": ["moe", "layernorm"]}
+    ),
     "selective_activation": Scenario(
         "qwen3_moe", "text", "moe_tiles", FULL | EP2 | SELECTIVE | {"recompute_modules": ["moe_act"]}
     ),
     "selective_activation_offload": Scenario(
-        "qwen3_moe", "text", KEPT, FULL | EP2 | SELECTIVE | {"recompute_modules": ["moe_act"]}, settings={"chunk_tokens": None}
+        "qwen3_moe",
+        "text",
+        KEPT,
+        FULL | EP2 | SELECTIVE | {"recompute_modules": ["moe_act"]},
+        settings={"chunk_tokens": None},
     ),
-    "shared_expert_overlap": Scenario("qwen2_moe", "text", MOE, FULL | TWO_RANK_MOE | {"moe_shared_expert_overlap": True}),
+    "shared_expert_overlap": Scenario(
+        "qwen2_moe", "text", MOE, FULL | TWO_RANK_MOE | {"moe_shared_expert_overlap": True}
+    ),
     "tiles_without_kernels": Scenario("qwen3_moe", "text", "moe_tiles", EP2, settings={"skip": "unpermute"}),
     "tiles_unfused": Scenario(
         "qwen3_moe", "text", "moe_tiles", EP2 | FULL | {"moe_permute_fusion": False}, settings={"skip": "unpermute"}
@@ -131,7 +156,9 @@ SCENARIOS = {
 def run_both(scenario, tiny, folder, execute=warm.execute):
     flags = tiny(scenario.family, scenario.data) | scenario.flags
     stock = Run(flags, scenario.ranks, scenario.command, plugins=plugins.named(*scenario.both), timeout_seconds=300)
-    patched = replace(stock, plugins=plugins.named(*scenario.both, *scenario.patched_only), interpret_kernels=scenario.kernels)
+    patched = replace(
+        stock, plugins=plugins.named(*scenario.both, *scenario.patched_only), interpret_kernels=scenario.kernels
+    )
     return execute(stock, folder / "stock"), execute(patched.patched(**scenario.settings), folder / "patched")
 
 
