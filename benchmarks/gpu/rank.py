@@ -1,0 +1,28 @@
+"""One real rank of the reference job, stock and patched, beside its trace. It needs the whole training stack."""
+
+import importlib.util
+from typing import Any
+
+from benchmarks.gpu.measure import Scale
+
+
+def measure(scale: Scale) -> dict[str, Any]:
+    from benchmarks.reference_job import Case, reference_job
+    from megatron_memfix.errors import InputError
+    from megatron_memfix.trace import launch
+    from megatron_memfix.trace.messages import Request
+
+    job, records = reference_job(Case(scale.tokens, "default")), {}
+    for name, patched in (("memfix", True), ("stock", False)):
+        try:
+            real, traced = (launch.run(Request(job, patched, device=device)) for device in ("cuda", "fake"))
+        except InputError as error:
+            records[name] = {"problem": str(error)}
+            continue
+        sizes = {"peak_gib": real.peak / 2**30, "traced_gib": traced.peak / 2**30}
+        records[name] = sizes | ({"ms": [1000 * real.step_seconds]} if real.step_seconds else {"problem": "out of memory"})
+    return {"kind": "one rank's step", "size": {"tokens": scale.tokens}, "contenders": records}
+
+
+def can_run() -> bool:
+    return all(map(importlib.util.find_spec, ("swift", "transformer_engine", "megatron_memfix")))

@@ -1,0 +1,83 @@
+"""Both suites at toy size on the CPU. They check the suites, and time nothing."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.gpu import tables
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
+
+
+def test_the_one_gpu_suite_checks_times_and_reports(tmp_path):
+    output = tmp_path / "gpu.json"
+    subprocess.run([sys.executable, "-m", "benchmarks.gpu", "--toy", "--output", output], cwd=ROOT, check=True)
+    results = json.loads(output.read_text())
+    kinds = {"unpermute", "unpermute backward", "frozen head", "frozen head, few labels", "trained head"}
+    assert {case["kind"] for case in results["cases"]} == kinds | {"checkpoint offload", "MoE offload"}
+    for case in results["cases"]:
+        own = case["contenders"]["memfix"]
+        assert len(own.get("ms", ())) == 2, own
+        assert len(tables.milliseconds(case)) >= 2
+    assert results["versions"]["torch"] in tables.markdown(results)
+    tables.draw(results, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_target_is_missed_met_or_not_measured():
+    contenders = {"memfix": {"ms": [3, 2, 9]}, "Transformer Engine": {"problem": "absent"}, "copy": {"ms": [2.0]}}
+    case = {"kind": "unpermute", "contenders": contenders}
+    assert [target.verdict for target in tables.targets(case)] == ["not measured", "MISSED"]
+    contenders["copy"]["ms"] = [2.8]
+    assert [target.verdict for target in tables.targets(case)] == ["not measured", "met"]
+
+
+def start_nodes(output, *options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    env = os.environ | {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    env["MODELSCOPE_CACHE"] = str(output / "cache")
+    command = [sys.executable, "-m", "benchmarks.cluster", "--preset", "toy", "--steps", "2", "--output", output, *options]
+    return [
+        subprocess.Popen(command, cwd=ROOT, env=env | {"NODE_RANK": str(node)}, stdout=subprocess.PIPE, text=True)
+        for node in range(2)
+    ]
+
+
+def finish(nodes):
+    printed = [node.communicate(timeout=600)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0]
+    return printed[0]
+
+
+def test_the_cluster_sweep_survives_a_killed_run_and_a_hang_and_resumes(tmp_path):
+    nodes = start_nodes(tmp_path, "--lengths", "192", "--stall-minutes", "0.01")
+    finish(nodes)
+    nodes = start_nodes(tmp_path, "--lengths", "192", "160")
+    for run in ("160-stock", "160-memfix"):
+        while not (tmp_path / run / "node1" / "output.log").exists() or not psutil.Process(nodes[1].pid).children():
+            assert nodes[1].poll() is None
+            time.sleep(0.1)
+        for process in psutil.Process(nodes[1].pid).children(recursive=True):
+            process.kill()
+    finish(nodes)
+    printed = finish(start_nodes(tmp_path, "--lengths", "192", "160", "128"))
+    assert "160-stock:" not in printed and "128-memfix: finished" in printed
+
+    runs = json.loads((tmp_path / "results.json").read_text())["runs"]
+    outcomes = [run["outcome"] for run in runs.values()]
+    assert outcomes == ["hung", "hung", "failed", "failed", "finished", "finished"]
+    stock, patched = runs["128-stock"], runs["128-memfix"]
+    assert stock["sample_tokens"] == patched["sample_tokens"] == [128]
+    assert patched["losses"] == pytest.approx(stock["losses"], abs=1e-5) and len(stock["losses"]) == 2
+    assert 0 < patched["peak_gib"] < stock["peak_gib"]
+    assert patched["skew"] >= 1 and patched["tokens_per_second"] > 0
