@@ -1,6 +1,7 @@
 """The kernel tests load this too, so it needs only torch and pytest."""
 
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -12,3 +13,14 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The flags for a family's tiny model and a kind of data."""
+    from megatron_memfix.parity import tiny_data, tiny_models
+
+    root = tmp_path_factory.mktemp("tiny")
+    model = cache(lambda family: tiny_models.write_model(family, root / family))
+    data = cache(lambda kind: tiny_data.write_data(kind, root / kind))
+    return lambda family, kind: model(family) | {"dataset": data(kind)}

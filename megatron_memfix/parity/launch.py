@@ -101,6 +101,7 @@ def prepare(run: Run, folder: Path) -> dict[str, str]:
     env |= {
         RUN_FILE: str(folder / "run.pickle"),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "site"), env.get("PYTHONPATH")])),
+        "MODELSCOPE_CACHE": str(folder / "cache"),  # swift caches each dataset there
         "NPROC_PER_NODE": str(run.ranks),
         "NNODES": "1",
         "NODE_RANK": "0",

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import runpy
 import sys
+import tempfile
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -56,3 +57,26 @@ def _rank(run, folder, env, rank):
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
+
+
+def call(function, *args, ranks=1):
+    """Each rank's result of `function(*args)`, in a process with the stand-in and a gloo group but no patches yet."""
+    with tempfile.TemporaryDirectory() as folder, CONTEXT.Pool(ranks, maxtasksperchild=1) as pool:
+        jobs = [pool.apply_async(_join_and_call, (folder, rank, ranks, function, args)) for rank in range(ranks)]
+        deadline = time.monotonic() + 300
+        while time.monotonic() < deadline and not all(job.ready() for job in jobs):
+            for job in jobs:
+                job.wait(0.05)
+                if job.ready():
+                    job.get()  # a failure must not wait for the ranks that it leaves hanging
+        return [job.get(0) for job in jobs]
+
+
+def _join_and_call(folder, rank, ranks, function, args):
+    import torch.distributed as dist
+
+    os.environ.update(TRITON_INTERPRET="0", GLOO_SOCKET_IFNAME="lo")
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    result = function(*args)
+    dist.barrier()
+    return result

@@ -1,0 +1,167 @@
+"""What spans more than one step or one command: checkpoints, a long run, real weights, and the two front doors."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from megatron_memfix.parity import compare, launch, tiny_data
+from megatron_memfix.parity.launch import TWO_RANK_MOE, Run
+from megatron_memfix.parity.worker import wrap
+from tests.parity import plugins, warm
+from tests.parity.test_parity import DENSE, FULL, MOE, assert_same
+
+pytestmark = pytest.mark.slow
+EP2 = {"expert_model_parallel_size": 2}
+
+
+def test_checkpoints_resume_with_or_without_the_plugin(tiny, tmp_path):
+    whole = {"save_safetensors": False, "no_save_optim": False, "no_save_rng": False, "save_steps": 2, "train_iters": 4}
+    job = Run(tiny("qwen3_moe", "text") | FULL | EP2 | whole)
+    stock, patched = warm.execute(job, tmp_path / "stock"), warm.execute(job.patched(), tmp_path / "patched")
+
+    def resumed(saved_by):
+        return replace(job, flags=job.flags | {"mcore_model": saved_by / "checkpoint-2", "finetune": False})
+
+    without = warm.execute(resumed(patched), tmp_path / "without")
+    with_plugin = warm.execute(resumed(stock).patched(), tmp_path / "with")
+    assert_same(without, with_plugin, MOE)
+    assert compare.losses(with_plugin) == pytest.approx(compare.losses(stock)[2:], abs=1e-5)
+
+
+def files(folder):
+    return {file.name: file for file in folder.iterdir()}
+
+
+def test_the_lora_merge_and_export_give_stocks_files(tiny, tmp_path):
+    model = tiny("qwen3_moe", "text")
+    job = Run(model | EP2 | {"merge_lora": True})
+    stock, patched = warm.execute(job, tmp_path / "stock"), warm.execute(job.patched(), tmp_path / "patched")
+    for name in ("checkpoint-3", "checkpoint-3-merged"):
+        expected, actual = files(stock / name), files(patched / name)
+        assert actual.keys() == expected.keys()
+        (weights,) = (file for file in expected if file.endswith(".safetensors"))
+        torch.testing.assert_close(load_file(actual[weights]), load_file(expected[weights]), rtol=0, atol=2e-5)
+
+    training_only = dict.fromkeys(launch.FLAGS.keys() - {"torch_dtype", "bf16", "fp16", "check_model", "max_length"})
+    flags = training_only | model | EP2 | {"dataset": None, "adapters": stock / "checkpoint-3", "merge_lora": True, "to_hf": True}
+    exported = []
+    for name in ("export-stock", "export-patched"):
+        run = Run(flags | {"output_dir": tmp_path / name / "model"}, command="export")
+        warm.execute(run.patched() if "patched" in name else run, tmp_path / name)
+        exported.append({name: file.read_bytes() for name, file in files(run.flags["output_dir"]).items() if name != "args.json"})
+    assert exported[0] == exported[1] and any(name.endswith(".safetensors") for name in exported[0])
+
+
+def record_pinned():
+    from megatron_memfix import offload
+
+    def train_step(stock, trainer, args, kwargs):
+        with (Path(trainer.args.output_dir) / f"pinned-rank{os.environ['RANK']}.jsonl").open("a") as lines:
+            pages = {"pinned": offload.pool.pinned_bytes, "free": len(offload.pool.free), "queued": len(offload._staying)}
+            print(json.dumps(pages), file=lines)
+        return stock(*args, **kwargs)
+
+    wrap(plugins.TRAINER, "BaseMegatronTrainer.train_step", train_step)
+
+
+@pytest.mark.extended
+def test_300_steps_of_random_lengths_level_off_and_follow_stock(tiny, tmp_path):
+    data = tiny_data.write_data("text", tmp_path, samples=600, most_words=20)
+    job = Run(tiny("qwen3_moe", "text") | EP2 | {"dataset": data, "train_iters": 300, "lr": 1e-3}, record_gradients=False)
+    stock = warm.execute(job, tmp_path / "stock")
+    job = replace(job, measure_memory=True, plugins=plugins.named(record_pinned), timeout_seconds=2400)
+    patched = warm.execute(job.patched(chunk_tokens=96), tmp_path / "patched")
+    expected, actual = compare.losses(stock), compare.losses(patched)
+    print("largest loss difference", max(abs(a - b) for a, b in zip(actual, expected, strict=True)))
+    assert len(actual) == 300 and actual == pytest.approx(expected, abs=5e-3)
+    assert sum(actual[-20:]) < 0.8 * sum(actual[:20])
+    for rank in range(2):
+        resting = [step["resting"] for step in compare.read_lines(patched / f"memory-rank{rank}.jsonl")]
+        assert max(resting[200:]) <= 1.001 * max(resting[10:100])
+        host = compare.read_lines(patched / f"pinned-rank{rank}.jsonl")
+        assert host[10]["pinned"] > 0 and all(step == host[10] for step in host[10:])
+
+
+def test_real_weights_and_real_text(tmp_path):
+    from huggingface_hub import snapshot_download
+
+    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    # Python's own description of itself, in full batches, so that the steps' losses compare.
+    sentences = [line for line in re.split(r"\n\s*\n", json.__doc__ + re.__doc__) if 100 < len(line) < 400][:2]
+    rows = [{"messages": [{"role": "user", "content": "Explain."}, {"role": "assistant", "content": text}]} for text in sentences]
+    (tmp_path / "text.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    job = Run({"model": model, "model_type": "llama", "template": "chatml", "dataset": tmp_path / "text.jsonl", "lr": 3e-4})
+    stock, patched = warm.execute(job, tmp_path / "stock"), warm.execute(job.patched(), tmp_path / "patched")
+    assert_same(stock, patched, DENSE)
+    assert compare.losses(patched) == sorted(compare.losses(patched), reverse=True)
+
+
+def record_vision_peak():
+    def embed(stock, embedding, args, kwargs):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        result = stock(*args, **kwargs)
+        peak = torch.cuda.max_memory_allocated() - before
+        (Path(os.environ[launch.RUN_FILE]).parent / "vision-peak").write_text(str(peak))
+        return result
+
+    wrap("megatron.core.models.common.embeddings.language_model_embedding", "LanguageModelEmbedding.forward", embed)
+
+
+def test_bytes_saved_by_vision(tiny, tmp_path):
+    flags = tiny("qwen3_vl", "video") | {"freeze_vit": False, "vit_gradient_checkpointing": False}
+    job = Run(flags | {"train_iters": 1, "global_batch_size": 1}, 1, measure_memory=True, plugins=plugins.named(record_vision_peak))
+    runs = (warm.execute(job.patched(chunk_tokens=24, skip=skip), tmp_path / f"skip-{skip}") for skip in ("vision", ""))
+    skipped, applied = (int((run / "vision-peak").read_text()) for run in runs)
+    assert applied < 0.7 * skipped
+
+
+def towers_in_plain_autograd():
+    """The same groups, each with a graph of its own."""
+    from megatron_memfix.patches.towers import Tower
+
+    def embed(tower, embeddings, groups, placement):
+        with tower.checkpointing(allowed=False):
+            features, *levels = map(torch.cat, zip(*(tower.encode(group, embeddings.device) for group in groups), strict=True))
+        merged = embeddings.flatten(0, 1).index_copy(0, placement.row_N, features).view_as(embeddings)
+        empty = embeddings.new_zeros(placement.deepstack_rows + 1, embeddings.shape[2])
+        return merged, torch.stack([empty.index_copy(0, placement.deepstack_row_N, level)[:-1] for level in levels])
+
+    Tower.embed = embed
+
+
+def test_dropout_in_a_tower_is_plain_autograd_over_the_same_groups(tiny, tmp_path):
+    flags = tiny("qwen3_vl", "mixed") | TWO_RANK_MOE | {"freeze_vit": False, "lora_dropout": 0.3, "train_iters": 1}
+    job = Run(flags).patched(chunk_tokens=100)
+    plain = warm.execute(replace(job, plugins=plugins.named(towers_in_plain_autograd)), tmp_path / "plain")
+    patched = warm.execute(job, tmp_path / "patched")
+    assert compare.compare(plain, patched).is_same
+    assert "draws other masks" in compare.summary(patched)["patches"]["vision"]["reason"]
+
+
+def memfix(*words, tmp_path):
+    env = os.environ | {"TMPDIR": str(tmp_path), "COLUMNS": "200"}
+    done = subprocess.run([sys.executable, "-m", "megatron_memfix", *words], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.extended
+def test_demo(tmp_path):
+    printed = memfix("demo", tmp_path=tmp_path)
+    stock, patched = map(int, re.search(r"(\d+) MiB stock, (\d+) MiB patched", printed).groups())
+    assert patched < stock and "Same result" in printed
+    assert len(re.findall(r"active +[1-9]", printed)) == 6
+
+
+def test_doctor(tmp_path):
+    printed = memfix("doctor", tmp_path=tmp_path)
+    assert len(re.findall(r"^ok ", printed, re.MULTILINE)) == 10 and "Same result" in printed
