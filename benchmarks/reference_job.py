@@ -32,7 +32,11 @@ class Case(NamedTuple):
 
 
 CASES = [
-    *(Case(tokens, mode, skew) for tokens, mode in ((32768, "default"), (32768, "least"), (131072, "least")) for skew in (1, 16)),
+    *(
+        Case(tokens, mode, skew)
+        for tokens, mode in ((32768, "default"), (32768, "least"), (131072, "least"))
+        for skew in (1, 16)
+    ),
     *(Case(262144, mode, skew) for mode in ("least", "default") for skew in (1, 16)),
     *(Case(tokens, "stock") for tokens in (9000, 32768, 65536, 131072)),
     Case(32768, "stock", 4),
@@ -66,8 +70,18 @@ def table(rows: list[dict[str, Any]]) -> str:
     lines = ["| Tokens | Run | Skew | CP | Peak, GiB | Card needed | Fits | Pinned a node |", "|---" * 8 + "|"]
     for row in sorted(rows, key=lambda row: (row["text_only"], row["mode"] != "stock", row["tokens"], row["mode"])):
         run = {"stock": "stock", "default": "memfix", "least": "memfix, `GPU_GIB=0`"}[row["mode"]]
-        cells = f"{row['tokens']:,}", run + ", text, no dropout" * row["text_only"], row["skew"], row["context_parallel"]
-        sizes = f"{row['peak_gib']:.1f}", f"{row['needed_gib']:.1f}", "yes" if row["fits"] else "no", f"{row['host_gib']:.0f}"
+        cells = (
+            f"{row['tokens']:,}",
+            run + ", text, no dropout" * row["text_only"],
+            row["skew"],
+            row["context_parallel"],
+        )
+        sizes = (
+            f"{row['peak_gib']:.1f}",
+            f"{row['needed_gib']:.1f}",
+            "yes" if row["fits"] else "no",
+            f"{row['host_gib']:.0f}",
+        )
         lines.append("| " + " | ".join(map(str, (*cells, *sizes))) + " |")
     return "\n".join(lines)
 
@@ -77,10 +91,23 @@ def draw(rows: list[dict[str, Any]]) -> None:
 
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes, job = figure.subplots(), reference_job(CASES[0])
-    lines = ("stock", "Stock", "#c0392b"), ("default", "memfix", "#1f6fb2"), ("least", "memfix, saving all it can", "#2e8b57")
+    lines = (
+        ("stock", "Stock", "#c0392b"),
+        ("default", "memfix", "#1f6fb2"),
+        ("least", "memfix, saving all it can", "#2e8b57"),
+    )
     for mode, label, colour in lines:
-        chosen = (row for row in rows if (row["mode"], row["skew"], row["context_parallel"], row["text_only"]) == (mode, 1, 1, False))
-        axes.plot(*zip(*sorted((row["tokens"], row["peak_gib"]) for row in chosen), strict=True), "o-", color=colour, label=label)
+        chosen = (
+            row
+            for row in rows
+            if (row["mode"], row["skew"], row["context_parallel"], row["text_only"]) == (mode, 1, 1, False)
+        )
+        axes.plot(
+            *zip(*sorted((row["tokens"], row["peak_gib"]) for row in chosen), strict=True),
+            "o-",
+            color=colour,
+            label=label,
+        )
     axes.axhline(job.gpu_gib, color="black", linewidth=1)
     axes.axhspan(job.gpu_gib - overhead.outside_torch_gib(job), job.gpu_gib, color="0.88")
     axes.text(270_000, job.gpu_gib + 2, "H800: 79.6 GiB, with CUDA and NCCL in grey", ha="right")

@@ -164,7 +164,7 @@ def offer(patch: str, saved: Iterable[Any]) -> None:
 
 
 def make_room(size: float) -> None:
-    """Try to leave `size` bytes of the budget free. What leaves now is freed at the next call, unless that is too late."""
+    """Try to leave `size` bytes of the budget free. What leaves is freed at the next call, or now if need be."""
     _finish_leaving()
     if not _staying:
         return

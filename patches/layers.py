@@ -1,4 +1,4 @@
-"""Makes room for each transformer layer before it runs. The need comes from shapes, so the first step is as safe as any."""
+"""Makes room for each layer before it runs. The need comes from shapes, so the first step is as safe as any."""
 
 from collections.abc import Callable
 from typing import Any

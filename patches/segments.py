@@ -1,4 +1,4 @@
-"""Follows `tensor_parallel.checkpoint`, so that a patch can tell a recompute from a forward pass and repeat its choices."""
+"""Follows `tensor_parallel.checkpoint`, so that a patch can recognise a recompute and repeat its choices there."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ class Hook:
     state: str = WAITING
 
     def apply(self, module: ModuleType) -> None:
-        if self.state != WAITING or getattr(module.__spec__, "_initializing", False) and not self._target(module):
+        if self.state != WAITING or (getattr(module.__spec__, "_initializing", False) and not self._target(module)):
             return
         target = self._target(module)
         if target is None and self.optional:
@@ -99,7 +99,7 @@ def hook(
     uses: tuple[str, ...] = (),
     optional: bool = False,
 ) -> None:
-    """Wrap `target` once `module` is imported. The wrapper runs while any of `patches` is on, or always if none is named.
+    """Wrap `target` once `module` is imported. The wrapper runs if any of `patches` is on, or none is named.
 
     The target's arguments must start with `parameters`, and its code must mention each name in `uses`. Otherwise
     upstream has changed, and the patches stand aside.

@@ -71,7 +71,9 @@ class Sweep:
         words, env = jobs.prepare(self.preset, int(length), side == "memfix", self.args.steps, self.gpus, folder)
         command = [sys.executable, "-m", "swift.cli._megatron.main", "sft", *words, *self.args.flags]
         with (folder / launch.LOG).open("w") as log:
-            process = subprocess.Popen(command, env=env | self.cluster | {"MASTER_PORT": str(port)}, stdout=log, stderr=log)
+            process = subprocess.Popen(
+                command, env=env | self.cluster | {"MASTER_PORT": str(port)}, stdout=log, stderr=log
+            )
         try:
             outcome, host_bytes = self._watch(name, process, folder)
         finally:
@@ -125,14 +127,19 @@ def merge(nodes: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def table(runs: dict[str, dict[str, Any]]) -> str:
-    lines = ["| Run | Outcome | Peak, GiB | Reserved | Host a node | Tokens a second | Skew | Loss difference |", "|---" * 8 + "|"]
+    lines = [
+        "| Run | Outcome | Peak, GiB | Reserved | Host a node | Tokens a second | Skew | Loss difference |",
+        "|---" * 8 + "|",
+    ]
     for name, run in runs.items():
         stock = runs.get(name.replace("memfix", "stock"), {})
         pairs = zip(stock.get("losses", ()), run.get("losses", ()), strict=False) if stock is not run else ()
         difference = max((abs(first - second) for first, second in pairs), default=None)
         figures = [run.get(key) for key in ("peak_gib", "reserved_gib", "host_gib", "tokens_per_second", "skew")]
         cells = ["" if figure is None else f"{figure:,.2f}" for figure in figures]
-        lines.append(f"| {name} | {run['outcome']} | {' | '.join(cells)} | {'' if difference is None else f'{difference:.1e}'} |")
+        lines.append(
+            f"| {name} | {run['outcome']} | {' | '.join(cells)} | {'' if difference is None else f'{difference:.1e}'} |"
+        )
     return "\n".join(lines)
 
 
@@ -143,7 +150,9 @@ def main() -> None:
     parser.add_argument("--model", help="a local copy of the preset's model")
     parser.add_argument("--lengths", type=int, nargs="+", help="default: 9,000 to 262,144 tokens")
     parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--stall-minutes", type=float, default=45, help="a run that writes nothing for this long has hung")
+    parser.add_argument(
+        "--stall-minutes", type=float, default=45, help="a run that writes nothing for this long has hung"
+    )
     parser.add_argument("flags", nargs="*", help="after --, further flags for `megatron sft`")
     args = parser.parse_args()
     if args.steps < 2:

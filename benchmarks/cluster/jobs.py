@@ -51,7 +51,9 @@ def write_samples(folder: Path, length: int, side_tokens: int, samples: int) -> 
     return folder / "samples.jsonl"
 
 
-def prepare(preset: Preset, length: int, patched: bool, steps: int, gpus: int, folder: Path) -> tuple[list[str], dict[str, str]]:
+def prepare(
+    preset: Preset, length: int, patched: bool, steps: int, gpus: int, folder: Path
+) -> tuple[list[str], dict[str, str]]:
     """The flags and environment of one run, whose folder this makes."""
     if preset.model is None:
         from megatron_memfix.parity import tiny_models

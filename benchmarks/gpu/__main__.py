@@ -28,7 +28,9 @@ def run_group(name: str, toy: bool, folder: Path) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--toy", action="store_true", help="tiny sizes on the CPU: checks the suite, and times nothing real")
+    parser.add_argument(
+        "--toy", action="store_true", help="tiny sizes on the CPU: checks the suite, and times nothing real"
+    )
     parser.add_argument("--peers", type=Path, default=peers.DEFAULT_FOLDER, help="where peers.txt is installed")
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results/gpu.json"))
     args = parser.parse_args()

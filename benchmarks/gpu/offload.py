@@ -25,14 +25,20 @@ class Layers:
 
     def __init__(self, scale: Scale) -> None:
         hidden, width = scale.hidden, int(scale.top_k * scale.hidden * EXPERT_SHARE)
-        self.weights = [_random(scale, *shape) for shape in ((hidden,) * 2, (hidden,) * 2, (2 * width, hidden), (hidden, width))]
+        self.weights = [
+            _random(scale, *shape) for shape in ((hidden,) * 2, (hidden,) * 2, (2 * width, hidden), (hidden, width))
+        ]
         self.input_TD = _random(scale, scale.tokens // 2, hidden).requires_grad_()
         self.exact = self.step(offloaded=False)[0].float()
 
     def layer(self, x_TD: Tensor) -> Tensor:
         query, project, up, down = self.weights
         # Sequence parallelism: attention sees both ranks' tokens, with half of the heads.
-        heads = F.linear(F.rms_norm(x_TD, x_TD.shape[1:]).repeat(2, 1), query).unflatten(1, (-1, HEAD_SIZE)).transpose(0, 1)[None]
+        heads = (
+            F.linear(F.rms_norm(x_TD, x_TD.shape[1:]).repeat(2, 1), query)
+            .unflatten(1, (-1, HEAD_SIZE))
+            .transpose(0, 1)[None]
+        )
         attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)[0].transpose(0, 1).flatten(1)
         x_TD = x_TD + F.linear(attended, project)[len(x_TD) :]
         gate, value = F.linear(F.rms_norm(x_TD, x_TD.shape[1:]), up).chunk(2, 1)

@@ -20,7 +20,9 @@ def measure(scale: Scale) -> dict[str, Any]:
             records[name] = {"problem": str(error)}
             continue
         sizes = {"peak_gib": real.peak / 2**30, "traced_gib": traced.peak / 2**30}
-        records[name] = sizes | ({"ms": [1000 * real.step_seconds]} if real.step_seconds else {"problem": "out of memory"})
+        records[name] = sizes | (
+            {"ms": [1000 * real.step_seconds]} if real.step_seconds else {"problem": "out of memory"}
+        )
     return {"kind": "one rank's step", "size": {"tokens": scale.tokens}, "contenders": records}
 
 

@@ -50,11 +50,17 @@ def targets(case: dict[str, Any]) -> Iterator[Target]:
         yield Target("time beside compute, over the two in turn", in_turn, 0.9)
     else:
         yield against("stock", most=1)
-        yield Target("peak's distance from the trace", abs(own["peak_gib"] / own["traced_gib"] - 1) if "ms" in own else None, 0.05)
+        yield Target(
+            "peak's distance from the trace",
+            abs(own["peak_gib"] / own["traced_gib"] - 1) if "ms" in own else None,
+            0.05,
+        )
 
 
 def label(case: dict[str, Any]) -> str:
-    return ", ".join([case["kind"], *(f"{name} {case['size'][name]:,}" for name in ("tokens", "vocabulary") if name in case["size"])])
+    return ", ".join(
+        [case["kind"], *(f"{name} {case['size'][name]:,}" for name in ("tokens", "vocabulary") if name in case["size"])]
+    )
 
 
 def markdown(results: dict[str, Any]) -> str:
@@ -66,8 +72,12 @@ def markdown(results: dict[str, Any]) -> str:
         times = ", ".join(f"{name} {ms:.2f}" for name, ms in milliseconds(case).items())
         for target in targets(case):
             value = "" if target.value is None else f"{target.value:.3f}"
-            lines.append(f"| {label(case)} | {times} | {target.what} | {value} | {target.most:.2f} | {target.verdict} |")
-        problems |= {f"- {name}: {each['problem']}": None for name, each in case["contenders"].items() if "problem" in each}
+            lines.append(
+                f"| {label(case)} | {times} | {target.what} | {value} | {target.most:.2f} | {target.verdict} |"
+            )
+        problems |= {
+            f"- {name}: {each['problem']}": None for name, each in case["contenders"].items() if "problem" in each
+        }
     return "\n".join([*lines, "", *problems])
 
 

@@ -1,4 +1,4 @@
-"""What is wrong with a Megatron job apart from its size, each with its fix. Every rule reads the job, never its name."""
+"""What is wrong with a Megatron job apart from its size, each with its fix."""
 
 import difflib
 import re
@@ -147,8 +147,8 @@ def _old_releases(job: Job, model: Architecture) -> Iterator[Finding]:
         terms = memory.estimate(old, model, patched=False).terms
         shards = Layout.of(old).expert_dp
         message = (
-            f"Before swift 3.9, expert tensor parallelism defaults to TP. EP {split.ep} x ETP {split.tp} leaves the experts' "
-            f"optimizer state {'unsharded' if shards == 1 else f'in {shards} shards'}: "
+            f"Before swift 3.9, expert tensor parallelism defaults to TP. EP {split.ep} x ETP {split.tp} leaves the "
+            f"experts' optimizer state {'unsharded' if shards == 1 else f'in {shards} shards'}: "
             f"{terms['weights'] + terms['gradients'] + terms['optimizer']:.0f} GiB before activations."
         )
         yield Finding("warning", message, "Add --expert_tensor_parallel_size 1 and raise EP or PP, or upgrade.")
@@ -170,7 +170,10 @@ def _old_releases(job: Job, model: Architecture) -> Iterator[Finding]:
 
 def _running(job: Job, model: Architecture) -> Iterator[Finding]:
     if model.has_linear_attention:
-        message = "Linear attention is slow without flash-linear-attention, and its context parallelism needs megatron-core 0.18."
+        message = (
+            "Linear attention is slow without flash-linear-attention, "
+            "and its context parallelism needs megatron-core 0.18."
+        )
         severity = "warning" if Layout.of(job).cp > 1 else "info"
         yield Finding(severity, message, "Check what is installed.")  # type: ignore[arg-type]
     if job.flag("packing") and (tokens := job.flag("global_batch_size") * job.length) >= HUGE_STEP_TOKENS:

@@ -45,7 +45,18 @@ def start_nodes(output, *options):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     env = os.environ | {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    command = [sys.executable, "-m", "benchmarks.cluster", "--preset", "toy", "--steps", "2", "--output", output, *options]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.cluster",
+        "--preset",
+        "toy",
+        "--steps",
+        "2",
+        "--output",
+        output,
+        *options,
+    ]
     return [
         subprocess.Popen(command, cwd=ROOT, env=env | {"NODE_RANK": str(node)}, stdout=subprocess.PIPE, text=True)
         for node in range(2)

@@ -69,7 +69,14 @@ def source(tmp_path_factory):
     copy = tmp_path_factory.mktemp("source")
     for name in ("kernels", "patches", "megatron_memfix"):
         shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "megatron_memfix.pth", "megatron_memfix_plugin.py"):
+    for name in (
+        "setup.py",
+        "pyproject.toml",
+        "MANIFEST.in",
+        "README.md",
+        "megatron_memfix.pth",
+        "megatron_memfix_plugin.py",
+    ):
         shutil.copy(ROOT / name, copy)
     for words in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm source"):
         subprocess.run(["git", *words.split()], cwd=copy, check=True)
@@ -85,7 +92,12 @@ def test_the_variable_reaches_python_after_each_kind_of_install(form, source, tm
     (site / "wrapt").symlink_to(Path(wrapt.__file__).parent)
     if form == "wheel":
         pip("wheel", "--no-deps", source, "-w", tmp_path)
-    target = {"folder": [source], "editable": ["-e", source], "wheel": tmp_path.glob("*.whl"), "git": [f"git+file://{source}"]}
+    target = {
+        "folder": [source],
+        "editable": ["-e", source],
+        "wheel": tmp_path.glob("*.whl"),
+        "git": [f"git+file://{source}"],
+    }
     pip("--python", executable, "install", "--no-deps", *target[form])
     assert python(ARMED, executable, MEGATRON_MEMFIX="1").stdout == "True\n"
     assert python(ARMED, executable).stdout == "False\n"
@@ -99,7 +111,10 @@ def test_external_plugins_after_an_install_to_a_target(source, tiny, tmp_path):
     from megatron_memfix.parity import compare, launch
 
     pip("install", "--no-deps", "--target", tmp_path / "target", source)
-    flags = tiny("qwen3_moe", "text") | {"external_plugins": tmp_path / "target/megatron_memfix_plugin.py", "train_iters": 1}
+    flags = tiny("qwen3_moe", "text") | {
+        "external_plugins": tmp_path / "target/megatron_memfix_plugin.py",
+        "train_iters": 1,
+    }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(tmp_path / "target"), prepend=os.pathsep)
         patch.chdir(tmp_path)

@@ -51,12 +51,19 @@ def test_the_lora_merge_and_export_give_stocks_files(tiny, tmp_path):
         torch.testing.assert_close(load_file(actual[weights]), load_file(expected[weights]), rtol=0, atol=2e-5)
 
     training_only = dict.fromkeys(launch.FLAGS.keys() - {"torch_dtype", "bf16", "fp16", "check_model", "max_length"})
-    flags = training_only | model | EP2 | {"dataset": None, "adapters": stock / "checkpoint-3", "merge_lora": True, "to_hf": True}
+    flags = (
+        training_only
+        | model
+        | EP2
+        | {"dataset": None, "adapters": stock / "checkpoint-3", "merge_lora": True, "to_hf": True}
+    )
     exported = []
     for name in ("export-stock", "export-patched"):
         run = Run(flags | {"output_dir": tmp_path / name / "model"}, command="export")
         warm.execute(run.patched() if "patched" in name else run, tmp_path / name)
-        exported.append({name: file.read_bytes() for name, file in files(run.flags["output_dir"]).items() if name != "args.json"})
+        exported.append(
+            {name: file.read_bytes() for name, file in files(run.flags["output_dir"]).items() if name != "args.json"}
+        )
     assert exported[0] == exported[1] and any(name.endswith(".safetensors") for name in exported[0])
 
 
@@ -65,7 +72,11 @@ def record_pinned():
 
     def train_step(stock, trainer, args, kwargs):
         with (Path(trainer.args.output_dir) / f"pinned-rank{os.environ['RANK']}.jsonl").open("a") as lines:
-            pages = {"pinned": offload.pool.pinned_bytes, "free": len(offload.pool.free), "queued": len(offload._staying)}
+            pages = {
+                "pinned": offload.pool.pinned_bytes,
+                "free": len(offload.pool.free),
+                "queued": len(offload._staying),
+            }
             print(json.dumps(pages), file=lines)
         return stock(*args, **kwargs)
 
@@ -75,7 +86,9 @@ def record_pinned():
 @pytest.mark.extended
 def test_300_steps_of_random_lengths_level_off_and_follow_stock(tiny, tmp_path):
     data = tiny_data.write_data("text", tmp_path, samples=600, most_words=20)
-    job = Run(tiny("qwen3_moe", "text") | EP2 | {"dataset": data, "train_iters": 300, "lr": 1e-3}, record_gradients=False)
+    job = Run(
+        tiny("qwen3_moe", "text") | EP2 | {"dataset": data, "train_iters": 300, "lr": 1e-3}, record_gradients=False
+    )
     stock = warm.execute(job, tmp_path / "stock")
     job = replace(job, measure_memory=True, plugins=plugins.named(record_pinned), timeout_seconds=2400)
     patched = warm.execute(job.patched(chunk_tokens=96), tmp_path / "patched")
@@ -93,12 +106,19 @@ def test_300_steps_of_random_lengths_level_off_and_follow_stock(tiny, tmp_path):
 def test_real_weights_and_real_text(tmp_path):
     from huggingface_hub import snapshot_download
 
-    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    model = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"]
+    )
     # Python's own description of itself, in full batches, so that the steps' losses compare.
     sentences = [line for line in re.split(r"\n\s*\n", json.__doc__ + re.__doc__) if 100 < len(line) < 400][:2]
-    rows = [{"messages": [{"role": "user", "content": "Explain."}, {"role": "assistant", "content": text}]} for text in sentences]
+    rows = [
+        {"messages": [{"role": "user", "content": "Explain."}, {"role": "assistant", "content": text}]}
+        for text in sentences
+    ]
     (tmp_path / "text.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    job = Run({"model": model, "model_type": "llama", "template": "chatml", "dataset": tmp_path / "text.jsonl", "lr": 3e-4})
+    job = Run(
+        {"model": model, "model_type": "llama", "template": "chatml", "dataset": tmp_path / "text.jsonl", "lr": 3e-4}
+    )
     stock, patched = warm.execute(job, tmp_path / "stock"), warm.execute(job.patched(), tmp_path / "patched")
     assert_same(stock, patched, DENSE)
     assert compare.losses(patched) == sorted(compare.losses(patched), reverse=True)
@@ -118,7 +138,12 @@ def record_vision_peak():
 
 def test_bytes_saved_by_vision(tiny, tmp_path):
     flags = tiny("qwen3_vl", "video") | {"freeze_vit": False, "vit_gradient_checkpointing": False}
-    job = Run(flags | {"train_iters": 1, "global_batch_size": 1}, 1, measure_memory=True, plugins=plugins.named(record_vision_peak))
+    job = Run(
+        flags | {"train_iters": 1, "global_batch_size": 1},
+        1,
+        measure_memory=True,
+        plugins=plugins.named(record_vision_peak),
+    )
     runs = (warm.execute(job.patched(chunk_tokens=24, skip=skip), tmp_path / f"skip-{skip}") for skip in ("vision", ""))
     skipped, applied = (int((run / "vision-peak").read_text()) for run in runs)
     assert applied < 0.7 * skipped
@@ -130,7 +155,9 @@ def towers_in_plain_autograd():
 
     def embed(tower, embeddings, groups, placement):
         with tower.checkpointing(allowed=False):
-            features, *levels = map(torch.cat, zip(*(tower.encode(group, embeddings.device) for group in groups), strict=True))
+            features, *levels = map(
+                torch.cat, zip(*(tower.encode(group, embeddings.device) for group in groups), strict=True)
+            )
         merged = embeddings.flatten(0, 1).index_copy(0, placement.row_N, features).view_as(embeddings)
         empty = embeddings.new_zeros(placement.deepstack_rows + 1, embeddings.shape[2])
         return merged, torch.stack([empty.index_copy(0, placement.deepstack_row_N, level)[:-1] for level in levels])

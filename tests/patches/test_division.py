@@ -26,7 +26,9 @@ def test_tiles_fit_every_rank_and_none_could_take_another_block(seed):
 def test_groups_hold_every_frame_once_and_in_order(seed):
     rng, batch, rows = random.Random(seed), {}, 0
     for pixels, grids, most in (("pixel_values", "image_grid_thw", 1), ("pixel_values_videos", "video_grid_thw", 6)):
-        grid = torch.tensor([[rng.randint(1, most), rng.choice((2, 4)), rng.choice((2, 8))] for _ in range(rng.randint(1, 2))])
+        grid = torch.tensor(
+            [[rng.randint(1, most), rng.choice((2, 4)), rng.choice((2, 8))] for _ in range(rng.randint(1, 2))]
+        )
         count = int(grid.prod(1).sum())
         batch |= {grids: grid, pixels: torch.arange(rows, rows := rows + count).float()[:, None]}
     ranks, limit = rng.choice((1, 2, 8)), rng.randint(1, 30)

@@ -19,7 +19,7 @@ def _round_trips(device, rows, stall):
         x = start
         for _ in range(5):
             stall()
-            offload.make_room(0)
+            offload.make_room(start.nbytes)
             doubled = 2 * x
             left, right = doubled[:, :500].T.sin(), doubled[:, 500:].cos()
             if offloaded:

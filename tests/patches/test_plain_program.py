@@ -123,14 +123,15 @@ def _dropout_over_tiles(options):
     for layer in model.decoder.layers:
         layer.mlp.experts.dropout = torch.nn.Dropout(0.4)
         layer.mlp.experts.register_forward_pre_hook(lambda experts, inputs: (experts.dropout(inputs[0]), *inputs[1:]))
+    use()
+    stock = step(model)
     use(*EVERY, gpu_gib=0, chunk_tokens=16)
     actual = step(model)
+    assert not torch.allclose(stock["losses"], actual["losses"], atol=1e-3)
     model.config.recompute_granularity = None
     moe_tiles._run = lambda layer, *inputs: moe_tiles._forward_tiles(layer.experts, *inputs)  # plain autograd
     use("moe_tiles", chunk_tokens=16)
     assert_same(actual, step(model))
-    use()
-    assert not torch.allclose(step(model)["losses"], actual["losses"], atol=1e-3)
     return report.account.remarks["moe_tiles"]
 
 
