@@ -76,7 +76,7 @@ def _nodes_between(inputs: tuple, output: Tensor) -> list[Any]:
 
 
 def _saved_by(node: Any) -> Iterator[tuple[Any, Any]]:
-    for name in _slot_names(type(node)):
+    for name in _slot_names(node.__class__):
         slots = getattr(node, name)
         tensors = node.saved_tensors if name == "_raw_saved_tensors" else getattr(node, name.removeprefix("_raw"))
         yield from zip(slots, tensors, strict=True) if isinstance(slots, tuple) else [(slots, tensors)]

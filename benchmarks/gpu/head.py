@@ -68,7 +68,7 @@ def memfix(problem: Problem) -> Run:
     step = problem.step(lambda *arguments: linear_cross_entropy(*arguments, chunk_tokens=chunk_tokens).sum())
     if not weight_VD.requires_grad:
         return step
-    main_grad_VD = weight_VD.main_grad = torch.zeros_like(weight_VD, dtype=torch.float32)  # type: ignore[attr-defined]
+    main_grad_VD = weight_VD.main_grad = torch.zeros_like(weight_VD, dtype=torch.float32)
     return lambda: (*step()[:2], main_grad_VD)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -45,7 +46,7 @@ class Layers:
         return x_TD + F.linear(F.silu(gate) * value, down)
 
     def step(self, offloaded: bool) -> Sequence[Tensor]:
-        x_TD = self.input_TD
+        x_TD: Any = self.input_TD
         for _ in range(LAYERS):
             offload.make_room(0)
             x_TD = checkpoint(self.layer, x_TD, use_reentrant=True)
@@ -53,6 +54,7 @@ class Layers:
                 offload.offer("checkpoint_offload", x_TD.grad_fn._raw_saved_tensors[:1])
         self.input_TD.grad = None
         x_TD.backward(x_TD.detach())
+        assert self.input_TD.grad is not None
         return [self.input_TD.grad]
 
 
@@ -70,7 +72,7 @@ class RoundTrip:
         return ()
 
     def memfix(self, beside_compute: bool) -> Sequence[Tensor]:
-        node = self.rows.sin().grad_fn
+        node: Any = self.rows.sin().grad_fn
         offload.offer("moe_offload", [node._raw_saved_self])
         offload.make_room(0)
         if beside_compute:

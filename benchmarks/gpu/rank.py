@@ -12,17 +12,16 @@ def measure(scale: Scale) -> dict[str, Any]:
     from megatron_memfix.trace import launch
     from megatron_memfix.trace.messages import Request
 
-    job, records = reference_job(Case(scale.tokens, "default")), {}
+    job = reference_job(Case(scale.tokens, "default"))
+    records: dict[str, dict[str, Any]] = {}
     for name, patched in (("memfix", True), ("stock", False)):
         try:
             real, traced = (launch.run(Request(job, patched, device=device)) for device in ("cuda", "fake"))
         except InputError as error:
             records[name] = {"problem": str(error)}
             continue
-        sizes = {"peak_gib": real.peak / 2**30, "traced_gib": traced.peak / 2**30}
-        records[name] = sizes | (
-            {"ms": [1000 * real.step_seconds]} if real.step_seconds else {"problem": "out of memory"}
-        )
+        records[name] = {"peak_gib": real.peak / 2**30, "traced_gib": traced.peak / 2**30}
+        records[name] |= {"ms": [1000 * real.step_seconds]} if real.step_seconds else {"problem": "out of memory"}
     return {"kind": "one rank's step", "size": {"tokens": scale.tokens}, "contenders": records}
 
 

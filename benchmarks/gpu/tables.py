@@ -67,7 +67,7 @@ def markdown(results: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     lines = [f"Measured on {results['hardware']}, {results['date']}, with {versions}.", ""]
     lines += ["| Case | Median ms | Target | Result | At most | |", "|---" * 6 + "|"]
-    problems = {}
+    problems: dict[str, None] = {}
     for case in results["cases"]:
         times = ", ".join(f"{name} {ms:.2f}" for name, ms in milliseconds(case).items())
         for target in targets(case):
@@ -84,10 +84,11 @@ def markdown(results: dict[str, Any]) -> str:
 def draw(results: dict[str, Any], file: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [(f"{label(case)}: {t.what}", t) for case in results["cases"] for t in targets(case) if t.value is not None]
+    found = ((case, target) for case in results["cases"] for target in targets(case))
+    rows = [(f"{label(case)}: {each.what}", each.value / each.most) for case, each in found if each.value is not None]
     figure = Figure(figsize=(11, 1 + len(rows) / 4), layout="constrained")
     axes = figure.subplots()
-    axes.barh([name for name, _ in rows], [target.value / target.most for _, target in rows])
+    axes.barh([name for name, _ in rows], [share for _, share in rows])
     axes.axvline(1, color="black")
     axes.invert_yaxis()
     axes.set(xlabel="Result over target (lower is better)", title=results["hardware"])

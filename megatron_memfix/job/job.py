@@ -46,6 +46,13 @@ class Job:
         value = self.flags.get(name)
         return known_flags()[name].default(self.version) if value is None else value
 
+    def may_predate(self, version: Version) -> bool:
+        """Without --swift-version, a job is old if it uses flags that are gone, and none newer than `version`."""
+        if self.swift_version:
+            return self.swift_version < version
+        used = [known_flags()[name] for name in self.parsed.written]
+        return any(flag.until < NEWEST for flag in used) and all(flag.since < version for flag in used)
+
     def with_flags(self, changes: dict[str, Any]) -> "Job":
         return replace(self, flags=self.flags | changes)
 

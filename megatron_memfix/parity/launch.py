@@ -136,7 +136,8 @@ def execute(run: Run, folder: Path) -> Path:
 def kill_tree(process: subprocess.Popen) -> None:
     """Torchrun gives each worker a session of its own, so a signal to the group would miss them."""
     if process.poll() is None:
-        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+        root = psutil.Process(process.pid)
+        for member in [*root.children(recursive=True), root]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
         process.wait()

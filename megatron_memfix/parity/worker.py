@@ -50,7 +50,7 @@ def _start_meter(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: d
 class Recorder:
     def __init__(self, run: Run, folder: Path) -> None:
         self.run, self.folder = run, folder
-        self.models: list[torch.nn.Module] = []
+        self.models: list[Any] = []
         self.steps = itertools.count(1)
 
     def take_model(self, stock: Callable[..., Any], ddp: Any, args: tuple, kwargs: dict[str, Any]) -> None:

@@ -61,7 +61,7 @@ def _pressures(job: Job, model: Architecture, stock: Memory, patched: Memory) ->
             f"Data parallelism ({dp}) shards no weights: each card holds {stock.terms['weights']:.1f} GiB of them."
         )
         yield Finding("info", message, f"Raise {'EP' if model.experts else 'TP'} or PP to lower that.")
-    if patched.fits and patched.reserved_gib > job.gpu_gib - SAVE_ROOM_GIB and findings.may_predate(job, (4, 6)):
+    if patched.fits and patched.reserved_gib > job.gpu_gib - SAVE_ROOM_GIB and job.may_predate((4, 6)):
         message = "Before swift 4.6, a save can fail with an NCCL error when PyTorch's cache holds the whole card."
         yield Finding("info", message, "Upgrade, or leave room with MEGATRON_MEMFIX_GPU_GIB.")
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from megatron_memfix.job import Job
 from megatron_memfix.job import flags as megatron_flags
-from megatron_memfix.job.releases import NEGATED, NEWEST, OLDEST, RENAMED, Version, known_flags, show
+from megatron_memfix.job.releases import NEGATED, NEWEST, OLDEST, RENAMED, known_flags, show
 from megatron_memfix.plan import layout, limits, memory
 from megatron_memfix.plan.architecture import Architecture
+from megatron_memfix.plan.layer_memory import REPADDED_PACKS, repads_packs
 from megatron_memfix.plan.layout import OWN_ETP_SINCE, Layout
 from megatron_memfix.plan.result import Finding
 from megatron_memfix.plan.state import HALF_GRADIENTS
@@ -31,14 +32,6 @@ def check(job: Job, model: Architecture) -> list[Finding]:
 
 def in_order(found: list[Finding]) -> list[Finding]:
     return sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
-
-
-def may_predate(job: Job, version: Version) -> bool:
-    """Without --swift-version, a job counts as old if it uses flags that are gone, and none newer than `version`."""
-    if job.swift_version:
-        return job.swift_version < version
-    used = [known_flags()[name] for name in job.parsed.written]
-    return any(flag.until < NEWEST for flag in used) and max((flag.since for flag in used), default=OLDEST) < version
 
 
 def _model(job: Job, model: Architecture) -> Iterator[Finding]:
@@ -125,7 +118,7 @@ def _script(job: Job, model: Architecture) -> Iterator[Finding]:
     for words in launch.exports:
         tested = [values for name, values in megatron_flags.group(words) if name.text == "test_convert_precision"]
         on = tested and all(megatron_flags.TRUTH.get(word.text.lower()) for word in tested[-1])
-        if on and may_predate(job, (3, 6)):
+        if on and job.may_predate((3, 6)):
             size = f"{model.parameters * 4 / GIB:.0f} GiB"
             message = (
                 f"Before swift 3.6, the export's --test_convert_precision puts the model on one GPU in fp32: {size}."
@@ -135,14 +128,14 @@ def _script(job: Job, model: Architecture) -> Iterator[Finding]:
 
 def _old_releases(job: Job, model: Architecture) -> Iterator[Finding]:
     split = Layout.of(job)
-    if split.pp == 4 and may_predate(job, (3, 5)):
+    if split.pp == 4 and job.may_predate((3, 5)):
         yield Finding(
             "warning", "Before swift 3.5, a pipeline of 4 stages could hang before its first step.", "Upgrade."
         )
-    if may_predate(job, (3, 4)):
+    if job.may_predate((3, 4)):
         message = "An assertion on `cu_seqlens_q == None` under packing comes from a March 2025 snapshot of Megatron."
         yield Finding("info", message, "Use the Megatron release that swift pins.")
-    if model.experts and split.tp > 1 and layout.FLAGS["etp"] not in job.flags and may_predate(job, OWN_ETP_SINCE):
+    if model.experts and split.tp > 1 and layout.FLAGS["etp"] not in job.flags and job.may_predate(OWN_ETP_SINCE):
         old = job.with_flags({layout.FLAGS["etp"]: split.tp})
         terms = memory.estimate(old, model, patched=False).terms
         shards = Layout.of(old).expert_dp
@@ -152,13 +145,16 @@ def _old_releases(job: Job, model: Architecture) -> Iterator[Finding]:
             f"{terms['weights'] + terms['gradients'] + terms['optimizer']:.0f} GiB before activations."
         )
         yield Finding("warning", message, "Add --expert_tensor_parallel_size 1 and raise EP or PP, or upgrade.")
-    if model.has_linear_attention and job.flag("packing") and may_predate(job, (3, 9)):
-        message = "Before swift 3.9, linear attention pads each pack again, to samples x longest sample."
+    if model.has_linear_attention and repads_packs(job):
+        message = (
+            "Before swift 3.9, linear attention pads each pack again, to samples x longest sample. "
+            f"That depends on the data: this plan assumes {REPADDED_PACKS} times the pack."
+        )
         yield Finding("warning", message, "Upgrade, or turn packing off.")
     if (
         model.tower
         and job.flag("freeze_vit")
-        and may_predate(job, (4,))
+        and job.may_predate((4,))
         and job.flags.get("vit_gradient_checkpointing", True)
     ):
         message = "On swift 3 the frozen vision tower still keeps a graph."

@@ -11,6 +11,13 @@ from megatron_memfix.plan.layout import Layout
 from megatron_memfix.plan.state import Tuning
 from megatron_memfix.sizing import LayerShape
 
+# A step's worst pack, padded to samples x longest: eight samples, one of which fills half of it.
+REPADDED_PACKS = 4
+
+
+def repads_packs(job: Job) -> bool:
+    return bool(job.flag("packing")) and job.may_predate((3, 9))
+
 
 @dataclass(frozen=True)
 class Use:
@@ -94,7 +101,8 @@ class LayerMemory:
         inward, outward = attention.matrices[0].name, attention.matrices[-1].name
         if attention.kind == "linear":  # it gathers the sequence before its norm
             width = 3 * key_value + (8 + self._input_copies(outward)) * query
-            return self._normed_input(inward) * self.gathered / self.hidden + self._sharded(width)
+            padding = REPADDED_PACKS if repads_packs(self.job) else 1
+            return self._normed_input(inward) * self.gathered / self.hidden + padding * self._sharded(width)
         width = self._input_copies(outward, held_anyway=True) * query
         if attention.kind == "latent":
             width += query + 1.5 * key_value

@@ -35,7 +35,7 @@ def estimate(job: Job, model: Architecture, layout: Layout, patched: bool, is_fi
     length = job.length * job.flag("micro_batch_size")
     tokens, feature = length * job.video_share, model.hidden * tuning.element
     embeddings, trains = length * feature, tuning.tower_trains or tuning.aligner_trains
-    # Each costs this much a token: a block without a graph, at its fp32 rotary step or in its MLP, and one with a graph.
+    # Bytes a token: of a block without a graph, at its fp32 rotary step or in its MLP, and of one with a graph.
     patch = tower.patches_per_token * tuning.element
     passing = patch * max(20 * tower.hidden, 5 * tower.hidden + (2 + tower.gated) * tower.mlp_width)
     block_graph = patch * (10 * tower.hidden + (2 + 2 * tower.gated) * tower.mlp_width)

@@ -157,7 +157,7 @@ def _random_functions() -> dict[str, Any]:
 
 def _accept_split_tensors() -> None:
     """Megatron turns split sizes into arrays only when it finds them on a GPU."""
-    exchange = dist.all_to_all_single
+    exchange: Any = dist.all_to_all_single
 
     @functools.wraps(exchange)
     def all_to_all_single(

@@ -61,7 +61,7 @@ def chunk_gated_delta_rule(
 def _delta_rule(
     cu_seqlens: Any, v_BTHV: Tensor, q_BTHK: Tensor, k_BTHK: Tensor, g_BTH: Tensor, beta_BTH: Tensor
 ) -> Tensor:
-    """The recurrence, solved for a whole sample at once: each token writes what the decayed state gets wrong about it."""
+    """The recurrence, solved for a whole sample: each token writes what the decayed state gets wrong about it."""
     outputs = []
     for part in _samples(cu_seqlens, v_BTHV.shape[1]):
         v, q, k, g, beta = (

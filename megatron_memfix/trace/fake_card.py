@@ -116,4 +116,4 @@ def _fuse_as_on_cuda(ledger: Ledger) -> None:
     clipping = "megatron.core.optimizer.clip_grads"
     wrapt.register_post_import_hook(lambda module: setattr(module, "multi_tensor_applier", fused_norm), clipping)
     torch.nn.functional.dropout = fused_dropout
-    torch.compile = compiled
+    torch.compile = compiled  # type: ignore[assignment]

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from megatron_memfix.patches.towers import Tower
 from megatron_memfix.trace.device import account
@@ -33,6 +34,10 @@ class Parts:
         self._terms: list[str] = []
         self._first_nodes, self._node_terms = [0], ["other"]
         self._input_gradients: deque[list[Block]] = deque()
+        # A layer's own forward hook could read its output, so `moe_tiles` would recompute what it otherwise skips.
+        self._followed: dict[nn.Module, str] = {}
+        register_module_forward_pre_hook(self._before_module)
+        register_module_forward_hook(self._after_module)
 
     def position(self) -> tuple[str, str]:
         node = torch._C._current_autograd_node()
@@ -61,19 +66,19 @@ class Parts:
 
         language_model: Any = getattr(model, "language_model", model)
         self._is_live = is_live
-        self._hook(model, "other")
+        self._followed[model] = "other"
         if (visual := getattr(model, "visual", None)) is not None:
             visual.get_inputs_embeds = self._as_part(visual.get_inputs_embeds, "vision")
             Tower.embed = self._as_part(Tower.embed, "vision")  # type: ignore[method-assign]
-        self._hook(language_model.decoder, "activations")
+        self._followed[language_model.decoder] = "activations"
         if language_model.post_process:
             language_model.decoder.register_forward_hook(lambda *_: self._rest_is("logits"))
         for layer in language_model.decoder.layers:
-            self._hook(layer, "activations")
+            self._followed[layer] = "activations"
             layer.register_forward_pre_hook(self._before_layer, with_kwargs=True)
         for module in language_model.modules():
             if isinstance(module, MoELayer):
-                self._hook(module, "moe_buffers")
+                self._followed[module] = "moe_buffers"
 
     def _before_layer(self, layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         hidden = kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]
@@ -89,11 +94,20 @@ class Parts:
             for block in filter(self._is_live, gradients.popleft()):
                 block.term = "leaked_gradients"
         gradients.append(blocks := [])
-        hidden.register_post_accumulate_grad_hook(lambda leaf: blocks.append(account(leaf.grad).block))
 
-    def _hook(self, module: nn.Module, term: str) -> None:
-        module.register_forward_pre_hook(lambda *_: self._enter(term))
-        module.register_forward_hook(lambda *_: self._leave())
+        def note_gradient(leaf: Any) -> None:
+            if booked := account(leaf.grad):
+                blocks.append(booked.block)
+
+        hidden.register_post_accumulate_grad_hook(note_gradient)
+
+    def _before_module(self, module: nn.Module, args: tuple) -> None:
+        if term := self._followed.get(module):
+            self._enter(term)
+
+    def _after_module(self, module: nn.Module, args: tuple, output: Any) -> None:
+        if module in self._followed:
+            self._leave()
 
     def _as_part(self, function: Callable[..., Any], term: str) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

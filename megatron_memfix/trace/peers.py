@@ -132,7 +132,7 @@ def join(rank: int, world_size: int) -> None:
     def new_fake_group(ranks: Any = None, *args: Any, **_: Any) -> Any:
         return new_group(ranks, backend="fake")
 
-    dist.new_group = new_fake_group  # type: ignore[assignment]
+    dist.new_group = new_fake_group
 
 
 def _repeat(source: Tensor, target: Tensor) -> None:

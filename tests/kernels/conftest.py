@@ -34,7 +34,7 @@ def device():
 
 @pytest.fixture(params=["triton", "reference"])
 def implementation(request, device, monkeypatch):
-    """Runs a test on both sides of each kernel. One that fell back to its reference would pass unseen, so that fails."""
+    """Runs a test on both sides of each kernel. Falling back to the reference would pass unseen, so it fails."""
     if request.param == "reference":
         for kernel in trust.KERNELS.values():
             monkeypatch.setattr(kernel, "runs_on", lambda device: False)

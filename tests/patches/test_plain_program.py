@@ -53,6 +53,8 @@ def _peaks(patch, others, options, chosen):
     from megatron_memfix.standin import memory
 
     model, peaks = build(**options), []
+    for layer in model.decoder.layers:
+        layer.self_attention.requires_grad_(False)  # or its gradients would be the peak
     for patches in (others, (*others, patch)):
         use(*patches, **chosen)
         with memory.LiveBytes() as meter:

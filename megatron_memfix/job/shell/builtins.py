@@ -26,7 +26,7 @@ def assign(shell: "Interpreter", node: Node) -> str:
         if appends and old:
             word = Word(old[0].text + word.text, old[0].line, old[0].undecided or word.undecided)
         index = shell.source.text(target).partition("[")[2][:-1] or "0"
-        value = (*old[: int(index)], word, *old[int(index) + 1 :]) if index.isdecimal() and len(index) < 9 else None
+        value = (*old[: int(index)], word, *old[int(index) + 1 :]) if index.isdecimal() and len(index) < 9 else ()
         value = value or (Word(hole(name), shell.line),)
     shell.allowance.spend(shell.line, sum(len(word.text) + 20 for word in value))
     shell.state.assign(name, value)

@@ -62,7 +62,7 @@ class Interpreter(Expander):
         self.allowance.spend(self.line)
         children, field = node.named_children, node.children_by_field_name
         if node.has_error and node.type in _LEAVES:
-            self.unreadable[self.line] = self.source.text(node)
+            self.unreadable[self.source.error_line(node)] = self.source.text(node)
             builtins.forget(self, node)
             return "$(unreadable...)"
         match node.type:
@@ -123,7 +123,8 @@ class Interpreter(Expander):
         body = [child for child in node.children if child.type not in ("elif_clause", "else_clause")]
         then = next((index for index, child in enumerate(body) if child.type == "then"), 0)
         guessing, outcome = self._guessing, self._block(body[:then])
-        self._branch(outcome, lambda: self._block(body[then:]), lambda: clauses and self._if(clauses[0], clauses[1:]))
+        otherwise = (lambda: self._if(clauses[0], clauses[1:])) if clauses else (lambda: None)
+        self._branch(outcome, lambda: self._block(body[then:]), otherwise)
         self._guessing = guessing
 
     def _case(self, text: str, items: list[Node]) -> None:

@@ -43,6 +43,12 @@ class Source:
     def line(self, node: Node) -> int:
         return node.start_point[0] + self.first_line
 
+    def error_line(self, node: Node) -> int:
+        """Of the first syntax error in a statement, which may span many lines."""
+        while faulty := next((child for child in node.children if child.has_error and not child.is_missing), None):
+            node = faulty
+        return self.line(node)
+
     def _parse(self, data: bytes) -> None:
         deadline = time.monotonic() + LONGEST_PARSE_SECONDS
 

@@ -193,8 +193,8 @@ class Expander:
                     return posixpath.dirname(path) or "."
                 case ["basename", path] if not holes(path):
                     return posixpath.basename(path.rstrip("/"))
-        program = re.search(r"[\w./-]+", self.source.text(node))
-        return hole(f"$({program[0] if program else ''}...)")
+        first_word = re.search(r"[\w./-]+", self.source.text(node))
+        return hole(f"$({first_word[0] if first_word else ''}...)")
 
 
 def _joined(pieces: Iterable[Piece]) -> str:

@@ -164,7 +164,8 @@ class _GroupedLinear(torch.autograd.Function):
         count, saved = len(ctx.splits), unpack_once(ctx)
         pieces, weights = saved[:count], saved[count : 2 * count]
         grads = rows(grad.contiguous()).split(ctx.splits)
-        dx, dweights, dbiases = None, [None] * count, [None] * count
+        dweights: list[Tensor | None] = [None] * count
+        dx, dbiases = None, [None] * count
         if ctx.needs_input_grad[0]:
             dx = grad.new_empty(ctx.shape)
             for piece_grad, weight, target in zip(grads, weights, rows(dx).split(ctx.splits), strict=True):

@@ -1,0 +1,114 @@
+"""The tracer against a real CPU run, the plan against the tracer, and the work that the patches must remove."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache, partial
+
+import pytest
+
+from benchmarks import plan_accuracy
+from benchmarks.plan_accuracy import FULL, read_job
+from benchmarks.reference_job import Case, reference_job
+from megatron_memfix import settings
+from megatron_memfix.cli import main
+from megatron_memfix.sizing import GIB
+from megatron_memfix.trace import launch
+from megatron_memfix.trace.messages import Request
+from megatron_memfix.trace.routing import routing_map
+
+slow = pytest.mark.slow
+LAYERS = 4
+
+
+@pytest.mark.parametrize("skew", [1, 2.5, 16])
+def test_imposed_routing_has_the_skew_that_was_asked_for(skew):
+    chosen = routing_map(4096, experts=128, local_experts=2, top_k=8, skew=skew)
+    assert (chosen.sum(1) == 8).all()
+    assert chosen[:, :2].sum() == skew * 4096 * 8 / 64
+
+
+def tiny_job_words(tiny):
+    model = tiny("qwen3_vl", "video")
+    flags = f"--model {model['model']} --model_type {model['model_type']} --template {model['template']} {FULL}"
+    flags += " --tuner_type lora --lora_dropout 0 --torch_dtype float32 --bf16 false --cross_entropy_loss_fusion false"
+    flags += " --tensor_model_parallel_size 2 --expert_model_parallel_size 4 --sequence_parallel true"
+    return f"--gpus 4 --max-length 512 -- {flags} --global_batch_size 2".split()
+
+
+@slow
+def test_a_traced_peak_is_a_real_runs(tiny):
+    job = read_job(tiny_job_words(tiny))
+    job = replace(job, env={settings.GPU_GIB: "0", settings.CHUNK_TOKENS: "64", "VIDEO_MAX_TOKEN_NUM": "16"})
+    requests = [Request(job, patched, device=device) for patched in (False, True) for device in ("fake", "cpu")]
+    traced_stock, real_stock, traced, real = (trace.peak for trace in launch.run_all(requests))
+    print(traced_stock, real_stock, traced, real)
+    assert traced_stock == pytest.approx(real_stock, rel=0.05)
+    assert traced == pytest.approx(real, rel=0.05)
+    assert real < real_stock / 2
+
+
+@slow
+@pytest.mark.extended
+def test_the_command_prints_only_json_and_shows_progress(tiny, capsys):
+    assert main(["trace", "--json", *tiny_job_words(tiny)]) == 0
+    printed, progress = capsys.readouterr()
+    result = json.loads(printed)
+    assert result["memfix"]["peak_gib"] < result["stock"]["peak_gib"] and "step 2 of 2" in progress
+
+
+@cache
+def reference_traces():
+    """The reference job cut to a few layers: stock, as one tile, and in many."""
+    job = reference_job(Case(32768, "default"))
+    text = job.config["text_config"] | {"num_hidden_layers": LAYERS}
+    job = replace(job, config=job.config | {"text_config": text})
+    least = replace(job, env=job.env | {settings.GPU_GIB: "0"})
+    return launch.run_all([Request(job, False), Request(job, True), Request(least, True)])
+
+
+def work(what, term):
+    return [trace.work[what][term] for trace in reference_traces()]
+
+
+@slow
+def test_five_all_to_alls_move_rows_where_stock_has_six():
+    stock, one_tile, tiled = work("all-to-all bytes", "moe_buffers")
+    assert one_tile <= 0.84 * stock and tiled <= 0.84 * stock
+
+
+@slow
+def test_the_frozen_head_takes_two_gemms_of_the_labelled_rows():
+    stock, patched, _ = work("flops", "logits")
+    assert stock == 2 * 2 * 32768 * 4096 * 151_936 // 2
+    assert patched == pytest.approx(stock * (32768 - 460 * 64) / 32768)  # all but 460 frames of 64 tokens
+
+
+@slow
+def test_two_ranks_share_the_frozen_tower():
+    stock, patched, _ = work("flops", "vision")
+    assert patched == pytest.approx(stock / 2, rel=0.01)
+
+
+@slow
+def test_no_more_waits_for_the_device_a_layer_at_any_tile_count():
+    assert work("syncs", "moe_buffers") == [2 * LAYERS] * 3
+    one_tile, tiled = (trace.patches["moe_tiles"]["calls"] for trace in reference_traces()[1:])
+    assert tiled >= 4 * one_tile == 4 * 2 * 2 * LAYERS
+
+
+@slow
+def test_a_job_that_fits_offloads_nothing():
+    _, default, least = reference_traces()
+    assert (default.host, least.host) == (0, LAYERS * GIB // 8)
+
+
+@slow
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.extended] * (name != "MoE, LoRA, skew 4")) for name in plan_accuracy.GRID],
+)
+def test_the_plan_is_within_five_percent_of_the_trace(name):
+    with ThreadPoolExecutor(2) as pool:
+        for _, traced, planned in pool.map(partial(plan_accuracy.traced_errors, name), (False, True)):
+            assert planned == pytest.approx(traced, rel=0.05)
