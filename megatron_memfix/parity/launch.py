@@ -16,7 +16,7 @@ import psutil
 from megatron_memfix import settings
 from megatron_memfix.handshake import installed_versions
 from megatron_memfix.job.flags import to_words
-from megatron_memfix.job.releases import NEGATED, RENAMED, known_flags, parse_version
+from megatron_memfix.job.releases import NEGATED, RENAMED, Version, known_flags, parse_version
 
 RUN_FILE = "MEMFIX_PARITY_RUN"
 LOG = "output.log"
@@ -48,6 +48,7 @@ FLAGS: dict[str, Any] = {
     "dataset_num_proc": 1,
 }
 TWO_RANK_MOE = {"tensor_model_parallel_size": 2, "expert_model_parallel_size": 2, "sequence_parallel": True}
+SWIFT3_MODEL_TYPES = {"qwen3_vl_moe": "qwen3_moe_vl"}
 # Flash attention has no fp32 kernel, and packed sequences need it.
 ON_GPU = {"attention_backend": "unfused", "padding_free": False}
 
@@ -74,8 +75,7 @@ class Run:
     def words(self, folder: Path) -> list[str]:
         device = ON_GPU if self.on_gpu else {"ddp_backend": "gloo"}
         flags = FLAGS | device | {"output_dir": folder} | self.flags
-        version = parse_version(installed_versions()["ms-swift"])
-        return to_words(flags if version >= (4,) else _for_swift3(flags, version))
+        return to_words(_in_release(flags, swift_version()))
 
 
 class RunFailed(RuntimeError):
@@ -143,14 +143,26 @@ def kill_tree(process: subprocess.Popen) -> None:
         process.wait()
 
 
-def _for_swift3(flags: dict[str, Any], version: tuple[int, ...]) -> dict[str, Any]:
-    table = known_flags()
-    old = {"load_safetensors": True, "attn_impl": "sdpa", "max_position_embeddings": flags["max_length"]}
+def swift_version() -> Version:
+    return parse_version(installed_versions()["ms-swift"])
+
+
+def _in_release(flags: dict[str, Any], version: Version) -> dict[str, Any]:
+    """The newest release's flags, as an earlier one spells them."""
+    table, spelt = known_flags(), {}
+    earlier = {now: before for before, now in (RENAMED | NEGATED).items() if table[before].exists_in(version)}
+    earlier["vit_attn_impl"] = "attn_impl"
     for name, value in flags.items():
-        if earlier := [before for before, now in RENAMED.items() if now == name and table[before].exists_in(version)]:
-            old[earlier[0]] = value
-        elif negated := [before for before, now in NEGATED.items() if now == name]:
-            old[negated[0]] = not value
-        elif name not in table or table[name].exists_in(version):
-            old[name] = "qwen3_moe_vl" if value == "qwen3_vl_moe" else value
-    return old | {"ddp_backend": flags.get("ddp_backend"), "merge_lora": True}
+        if name not in table or table[name].exists_in(version):
+            spelt[name] = value
+        elif name in earlier and value is not None:
+            spelt[earlier[name]] = not value if earlier[name] in NEGATED else value
+    if version < (4, 6):
+        spelt["merge_lora"] = True  # some cannot save an adapter of stacked experts alone
+    if version < (4,):
+        spelt |= {"load_safetensors": True, "max_position_embeddings": flags["max_length"]}
+        spelt |= {"distributed_backend": flags.get("ddp_backend"), "save": flags["output_dir"]}
+        spelt["model_type"] = SWIFT3_MODEL_TYPES.get(flags.get("model_type", ""), flags.get("model_type"))
+        if flags["recompute_granularity"] == "none":  # the least that swift 3 offers is attention's core alone
+            spelt["recompute_granularity"] = "selective"
+    return spelt

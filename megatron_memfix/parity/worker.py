@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import wrapt
 
 from megatron_memfix import standin
-from megatron_memfix.parity.launch import RUN_FILE, Run
+from megatron_memfix.parity import earlier_swift
+from megatron_memfix.parity.hooks import wrap
+from megatron_memfix.parity.launch import RUN_FILE, Run, swift_version
 
 TRAINER = "swift.megatron.trainers.base"
 
@@ -24,6 +25,8 @@ def start() -> None:
     run: Run = pickle.loads(file.read_bytes())
     if not run.on_gpu:
         standin.install()
+    if swift_version() < (4, 6):
+        earlier_swift.install(run.on_gpu)
     recorder = Recorder(run, file.parent)
     wrap("megatron.core.distributed", "DistributedDataParallel.__init__", recorder.take_model)
     wrap("megatron.core.optimizer", "ChainedOptimizer.step", recorder.step)
@@ -32,10 +35,6 @@ def start() -> None:
         wrap(TRAINER, "BaseMegatronTrainer.__init__", _start_meter)
     for plugin in run.plugins:
         pkgutil.resolve_name(plugin)()
-
-
-def wrap(module: str, target: str, wrapper: Callable[..., Any]) -> None:
-    wrapt.register_post_import_hook(lambda found: wrapt.wrap_function_wrapper(found, target, wrapper), module)
 
 
 def _start_meter(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> None:

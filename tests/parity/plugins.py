@@ -5,7 +5,8 @@ import os
 
 import torch
 
-from megatron_memfix.parity.worker import TRAINER, wrap
+from megatron_memfix.parity.hooks import wrap
+from megatron_memfix.parity.worker import TRAINER
 
 
 def named(*functions):

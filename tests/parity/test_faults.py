@@ -11,8 +11,8 @@ import torch
 
 from megatron_memfix import settings
 from megatron_memfix.parity import compare, launch
+from megatron_memfix.parity.hooks import wrap
 from megatron_memfix.parity.launch import Run
-from megatron_memfix.parity.worker import wrap
 from tests.parity import plugins, warm
 
 pytestmark = pytest.mark.slow

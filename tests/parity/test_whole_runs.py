@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_memfix.parity import compare, launch, tiny_data
+from megatron_memfix.parity.hooks import wrap
 from megatron_memfix.parity.launch import TWO_RANK_MOE, Run
-from megatron_memfix.parity.worker import wrap
 from tests.parity import plugins, warm
 from tests.parity.test_parity import DENSE, FULL, MOE, assert_same
 
@@ -22,9 +22,19 @@ pytestmark = pytest.mark.slow
 EP2 = {"expert_model_parallel_size": 2}
 
 
+def load_in_fp32():
+    """In fp32 the optimizer's main parameters are views of the model's, and stock fails to load into them."""
+
+    def load(stock, optimizer, args, kwargs):
+        with torch.no_grad():
+            return stock(*args, **kwargs)
+
+    wrap("megatron.core.optimizer.distrib_optimizer", "DistributedOptimizer.load_state_dict", load)
+
+
 def test_checkpoints_resume_with_or_without_the_plugin(tiny, tmp_path):
     whole = {"save_safetensors": False, "no_save_optim": False, "no_save_rng": False, "save_steps": 2, "train_iters": 4}
-    job = Run(tiny("qwen3_moe", "text") | FULL | EP2 | whole)
+    job = Run(tiny("qwen3_moe", "text") | FULL | EP2 | whole, plugins=plugins.named(load_in_fp32))
     stock, patched = warm.execute(job, tmp_path / "stock"), warm.execute(job.patched(), tmp_path / "patched")
 
     def resumed(saved_by):
@@ -138,8 +148,9 @@ def record_vision_peak():
 
 def test_bytes_saved_by_vision(tiny, tmp_path):
     flags = tiny("qwen3_vl", "video") | {"freeze_vit": False, "vit_gradient_checkpointing": False}
+    flags |= {"micro_batch_size": 4, "global_batch_size": 4, "train_iters": 1}
     job = Run(
-        flags | {"train_iters": 1, "global_batch_size": 1},
+        flags,
         1,
         measure_memory=True,
         plugins=plugins.named(record_vision_peak),

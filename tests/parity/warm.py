@@ -1,8 +1,10 @@
 """Runs the script that `megatron sft` gives to torchrun, in ranks forked from a process that has done the imports."""
 
+import contextlib
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import tempfile
 import time
@@ -33,10 +35,13 @@ def execute(run, folder):
     finally:
         for rank in ranks:
             rank.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(rank.pid, signal.SIGKILL)  # saving a checkpoint starts helpers
     return folder
 
 
 def _rank(run, folder, env, rank):
+    os.setpgid(0, 0)
     log = os.open(folder / launch.LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import attention, base, kernels, linear, norm, permutation, rope
+from . import attention, base, kernels, linear, norm, optimizer, permutation, rope
 
 
 class FP8GlobalStateManager:
@@ -86,6 +86,7 @@ def _modules(release: tuple[int, ...]) -> dict[str, dict[str, Any]]:
             **({"get_workspace": lambda: None} if release < (2, 10) else {}),
         },
         "pytorch.ops": _absent("Sequential", "FusibleOperation"),
+        "pytorch.optimizers": {**_members(optimizer, "FusedAdam"), **_absent("FusedSGD")},
         "pytorch.permutation": permutations,
         "pytorch.router": _absent(
             "fused_compute_score_for_moe_aux_loss", "fused_moe_aux_loss", "fused_topk_with_score_function"
