@@ -86,9 +86,9 @@ def publish(summary: dict[str, Any], folder: str) -> None:
 
 
 def table(summary: dict[str, Any]) -> str:
-    lines = [f"{'megatron-memfix':<20}{'state':<9}{'calls':>7}"]
+    lines = [f"{'megatron-memfix':<22}{'state':<9}{'calls':>7}"]
     for name, patch in summary["patches"].items():
-        start = f"  {name:<18}{patch['state']:<9}{patch['calls']:>7}  "
+        start = f"  {name:<20}{patch['state']:<9}{patch['calls']:>7}  "
         lines.append(
             textwrap.fill(patch["reason"], 120, initial_indent=start, subsequent_indent=" " * len(start)) or start
         )

@@ -38,7 +38,8 @@ def read_lines(file: Path) -> list[dict[str, Any]]:
 
 
 def losses(folder: Path, name: str = "loss") -> list[float]:
-    return [line[name] for line in read_lines(folder / "logging.jsonl") if name in line]
+    names = name, name.replace("loss", "lm loss")  # the second is swift 3's
+    return [value for line in read_lines(folder / "logging.jsonl") for key, value in line.items() if key in names]
 
 
 def peak_bytes(folder: Path) -> int:
