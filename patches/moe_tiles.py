@@ -34,6 +34,7 @@ UNSUPPORTED = {
     "overlap_moe_expert_parallel_comm": "overlapped expert communication",
     "use_transformer_engine_op_fuser": "fused expert operations",
 }
+SHARED_MTP = dict.fromkeys(("mtp_shared_weights", "mtp_use_repeated_layer"), "one MTP layer for several depths")
 
 
 class Bypass:
@@ -72,7 +73,18 @@ def _reason_to_stand_aside(layer: Any) -> str | None:
         return "tiles need --moe_token_dispatcher_type alltoall"
     if dispatcher.tp_size > 1 or (getattr(config, "expert_gtp_weight_remat_size", None) or 1) > 1:
         return "tiles need whole experts: --expert_tensor_parallel_size 1"
-    return upstream.option_in_use(config, UNSUPPORTED)
+    return _reason_it_runs_twice(layer) or upstream.option_in_use(config, UNSUPPORTED)
+
+
+def _reason_it_runs_twice(layer: Any) -> str | None:
+    """In one graph stock fires DDP's hook once, however often the layer ran. Tiles would fire it for each call."""
+    config = layer.config
+    if getattr(config, "mlp_chunks_for_training", 1) > 1:
+        return "left to stock with Megatron's own chunks (mlp_chunks_for_training)"
+    graph_for_each_depth = config.recompute_granularity == "full" and config.recompute_method == "uniform"
+    if graph_for_each_depth or not getattr(layer, "is_mtp_layer", True):
+        return None
+    return upstream.option_in_use(config, SHARED_MTP)
 
 
 def install() -> None:

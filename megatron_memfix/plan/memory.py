@@ -30,6 +30,8 @@ def standing_aside(job: Job, model: Architecture) -> dict[str, str]:
         causes["moe_tiles"] = "--moe_expert_capacity_factor"
     if job.flag("moe_token_dispatcher_type") != "alltoall" or job.flag("moe_enable_deepep"):
         causes["moe_tiles"] = "a dispatcher other than alltoall"
+    if job.flag("mtp_shared_weights") and job.flag("recompute_granularity") != "full":
+        causes["moe_tiles"] = "--mtp_shared_weights without full recompute"
     if model.capped_logits:
         causes |= {"cross_entropy": "soft-capped logits"} | {"moe_tiles": "the model's own MoE layer"}
     if model.tower and not model.tower.grouped:

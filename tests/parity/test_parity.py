@@ -18,6 +18,7 @@ SELECTIVE = NO_RECOMPUTE | {"recompute_granularity": "selective"}
 EP2 = {"expert_model_parallel_size": 2}
 TP2 = {"tensor_model_parallel_size": 2}
 MTP = {"mtp_num_layers": 1}
+SHARED_MTP = FULL | FUSED | EP2 | {"mtp_num_layers": 2, "mtp_shared_weights": True, "padding_free": False}
 
 DENSE = "cross_entropy checkpoint_offload"
 MOE = f"{DENSE} moe_tiles unpermute dispatcher_leak"
@@ -147,6 +148,8 @@ SCENARIOS = {
     "qwen2_5_vl": Scenario("qwen2_5_vl", "mixed", f"{DENSE} vision", TP2 | {"freeze_aligner": False}),
     "qwen3_5_mtp": Scenario("qwen3_5", "images", VISION_MOE, FULL | EP2 | MTP | {"padding_free": False}),
     "qwen3_next_mtp": Scenario("qwen3_next", "text", MOE, FULL | EP2 | MTP | {"padding_free": False}),
+    "shared_mtp_fused": Scenario("qwen3_next", "text", MOE, SHARED_MTP),
+    "shared_mtp_no_recompute": Scenario("qwen3_next", "text", KEPT, SHARED_MTP | NO_RECOMPUTE),
     "glm4_5v": Scenario("glm4_5v", "images", VISION_MOE, EP2 | TOWER, both=(plugins.without_token_types,)),
     "deepseek_v3": Scenario("deepseek_v3", "text", MOE, FULL | EP2),
     "unknown_tower": Scenario("qwen3_vl", "images", MOE, {}, ranks=1, patched_only=(plugins.unknown_tower,)),
@@ -188,6 +191,8 @@ def test_same_result_as_stock(name, tiny, tmp_path):
     if name == "all_tokens_to_one_rank":
         assert summary["max_skew"] == pytest.approx(2, abs=0.05)
         assert compare.losses(patched, "memfix_skew") == pytest.approx([2, 2, 2], abs=0.05)
+    if name == "shared_mtp_no_recompute":
+        assert "one MTP layer for several depths" in summary["patches"]["moe_tiles"]["reason"]
     if name == "capacity_and_etp2":
         assert "--expert_tensor_parallel_size 1" in summary["patches"]["moe_tiles"]["reason"]
 
