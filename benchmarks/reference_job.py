@@ -52,6 +52,8 @@ def reference_job(case: Case) -> Job:
     options = f"--gpus 64 --host-memory 2048 --max-length {case.tokens} --skew {case.skew}".split()
     job = read_job([str(ROOT / "examples/qwen3_vl_235b_lora.sh"), *options])
     job = job.with_flags({"context_parallel_size": case.context_parallel, "lora_dropout": 0.05 * (not case.text_only)})
+    if case.context_parallel > 1:  # the script's loaders would hold more pixels than a node has memory
+        job = job.with_flags({"dataloader_num_workers": 1})
     env = job.env | ({settings.GPU_GIB: "0"} if case.mode == "least" else {})
     return replace(job, env=env, video_share=0 if case.text_only else job.video_share)
 
@@ -62,6 +64,7 @@ def measure(case: Case) -> dict[str, Any]:
     memory = trace.worst_rank(job, architecture.read(job.config), traces)
     row = case._asdict() | memory.as_json() | {"needed_gib": round(memory.needed_gib, 3), "work": traces[0].work}
     row |= {"logits_gib": round(memory.highs["logits"], 3), "seconds": round(time.monotonic() - start)}
+    row["backward"] = {term: round(size / GIB, 3) for term, size in traces[0].moments["backward"].items()}
     print(case, f"{traces[0].peak / GIB:.1f} GiB in {row['seconds']} s", flush=True)
     return row
 

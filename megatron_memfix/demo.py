@@ -52,7 +52,7 @@ def _job(args: argparse.Namespace, folder: Path) -> tuple[dict[str, Any], dict[s
     if args.dataset and Path(args.dataset).suffix in (".jsonl", ".json", ".csv") and not os.path.isfile(args.dataset):
         raise InputError(f"--dataset {args.dataset} is not a file. Check the path.")
     if args.model is None:
-        flags, two_ranks, sees = tiny_models.write_model("qwen3_vl", folder / "model"), launch.TWO_RANK_MOE, True
+        flags, two_ranks, sees = tiny_models.write_model("qwen3_vl_wide", folder / "model"), launch.TWO_RANK_MOE, True
     else:
         model = architecture.read(model_config.find(Word(args.model), os.environ, Path())[1])
         flags, sees = {"model": args.model, "use_hf": True}, model.tower is not None

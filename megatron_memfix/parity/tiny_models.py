@@ -1,7 +1,8 @@
 """Tiny random models of the families that people train, in the form of a Hugging Face checkpoint."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,10 @@ LINEAR_ATTENTION = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "lin
 LINEAR_ATTENTION |= {"linear_num_value_heads": 4, "shared_expert_intermediate_size": 32, "head_dim": 32}
 TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
 
-# Swift's Qwen templates have the vision tokens' real ids written into them.
-QWEN_FIRST_SPECIAL, QWEN_VOCABULARY = 151_643, 151_936
+# The first special token, and the size. With Qwen's own, the logits are most of a tiny job's time and memory.
+Vocabulary = tuple[int, int]
+BYTES: Vocabulary = 256, 512
+QWEN: Vocabulary = 151_643, 151_936
 QWEN_SPECIAL = "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start quad_end"
 QWEN_SPECIAL += " vision_start vision_end vision_pad image_pad video_pad"
 GLM_SPECIAL = "endoftext system user assistant observation begin_of_image end_of_image begin_of_video end_of_video"
@@ -69,8 +72,19 @@ def _processor(kind: str, images: str, videos: str, patch_size: int, tokenizer: 
     )
 
 
-def _qwen_processor(kind: str = "Qwen3VLProcessor", videos: str = "Qwen3VLVideoProcessor", patch_size: int = 16) -> Any:
-    return _processor(kind, "Qwen2VLImageProcessor", videos, patch_size, _tokenizer(QWEN_SPECIAL, QWEN_FIRST_SPECIAL))
+def _qwen3_processor(vocabulary: Vocabulary = BYTES) -> Any:
+    tokenizer = _tokenizer(QWEN_SPECIAL, vocabulary[0])
+    return _processor("Qwen3VLProcessor", "Qwen2VLImageProcessor", "Qwen3VLVideoProcessor", 16, tokenizer)
+
+
+def _qwen2_5_processor() -> Any:
+    tokenizer = _tokenizer(QWEN_SPECIAL, BYTES[0])
+    return _processor("Qwen2_5_VLProcessor", "Qwen2VLImageProcessor", "Qwen2VLVideoProcessor", 14, tokenizer)
+
+
+def _qwen_vision_ids(vocabulary: Vocabulary = BYTES) -> dict[str, int]:
+    places = {"vision_start": 9, "vision_end": 10, "image": 12, "video": 13}
+    return {f"{name}_token_id": vocabulary[0] + place for name, place in places.items()}
 
 
 def _rope(**parameters: Any) -> dict[str, Any]:
@@ -80,28 +94,29 @@ def _rope(**parameters: Any) -> dict[str, Any]:
     return {"rope_parameters": parameters | {"rope_theta": 1e6}}
 
 
-def _qwen3_vl() -> Any:
+def _qwen3_vl(vocabulary: Vocabulary = BYTES) -> Any:
     text = TEXT | EXPERTS | _rope(mrope_section=[6, 5, 5], mrope_interleaved=True)
     return tf.Qwen3VLMoeConfig(
-        text_config=text | {"vocab_size": QWEN_VOCABULARY, "head_dim": 32, "norm_topk_prob": True},
+        text_config=text | {"vocab_size": vocabulary[1], "head_dim": 32, "norm_topk_prob": True},
         vision_config=TOWER | {"num_position_embeddings": 64, "deepstack_visual_indexes": [0, 1]},
         tie_word_embeddings=False,
+        **_qwen_vision_ids(vocabulary),
     )
 
 
 def _qwen2_5_vl() -> Any:
     return tf.Qwen2_5_VLConfig(
-        text_config=TEXT | _rope(mrope_section=[2, 3, 3]) | {"vocab_size": QWEN_VOCABULARY},
+        text_config=TEXT | _rope(mrope_section=[2, 3, 3]),
         vision_config=TOWER | {"fullatt_block_indexes": [1], "window_size": 56},
+        **_qwen_vision_ids(),
     )
 
 
 def _qwen3_5() -> Any:
     rope = _rope(mrope_section=[2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.25)
-    text = TEXT | EXPERTS | LINEAR_ATTENTION | rope | {"vocab_size": QWEN_VOCABULARY}
-    names = "vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"
-    ids = {name: QWEN_FIRST_SPECIAL + place for name, place in zip(names, (9, 10, 12, 13), strict=True)}
-    return tf.Qwen3_5MoeConfig(text_config=text, vision_config=TOWER | {"num_position_embeddings": 64}, **ids)
+    text = TEXT | EXPERTS | LINEAR_ATTENTION | rope
+    tower = TOWER | {"num_position_embeddings": 64}
+    return tf.Qwen3_5MoeConfig(text_config=text, vision_config=tower, **_qwen_vision_ids())
 
 
 def _glm4_5v() -> Any:
@@ -147,21 +162,24 @@ FAMILIES = {
     ),
     "deepseek_v3": Family(_deepseek_v3, "DeepseekV3ForCausalLM", _swift_names("deepseek_v3")),
     "qwen3_vl": Family(
-        _qwen3_vl, "Qwen3VLMoeForConditionalGeneration", _swift_names("qwen3_vl_moe", "qwen3_vl"), _qwen_processor
+        _qwen3_vl, "Qwen3VLMoeForConditionalGeneration", _swift_names("qwen3_vl_moe", "qwen3_vl"), _qwen3_processor
     ),
     "qwen2_5_vl": Family(
         _qwen2_5_vl,
         "Qwen2_5_VLForConditionalGeneration",
         _swift_names("qwen2_5_vl", "qwen2_5_vl"),
-        lambda: _qwen_processor("Qwen2_5_VLProcessor", "Qwen2VLVideoProcessor", 14),
+        _qwen2_5_processor,
     ),
     "qwen3_5": Family(
-        _qwen3_5, "Qwen3_5MoeForConditionalGeneration", _swift_names("qwen3_5_moe", "qwen3_vl"), _qwen_processor
+        _qwen3_5, "Qwen3_5MoeForConditionalGeneration", _swift_names("qwen3_5_moe", "qwen3_vl"), _qwen3_processor
     ),
     "glm4_5v": Family(
         _glm4_5v, "Glm4vMoeForConditionalGeneration", _swift_names("glm4v_moe", "glm4_5v"), _glm_processor
     ),
 }
+FAMILIES["qwen3_vl_wide"] = replace(
+    FAMILIES["qwen3_vl"], config=partial(_qwen3_vl, QWEN), processor=partial(_qwen3_processor, QWEN)
+)
 
 
 def write_model(family: str, folder: Path) -> dict[str, Any]:
@@ -176,7 +194,7 @@ def write_model(family: str, folder: Path) -> dict[str, Any]:
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     made.processor().save_pretrained(folder)
-    if family == "qwen3_vl":
+    if family.startswith("qwen3_vl"):
         _lay_experts_out_as_released(folder / "model.safetensors", model.config.text_config.hidden_size)
     return {"model": folder, **made.flags}
 

@@ -18,6 +18,7 @@ from megatron_memfix.parity.hooks import wrap
 from megatron_memfix.parity.launch import RUN_FILE, Run, swift_version
 
 TRAINER = "swift.megatron.trainers.base"
+QWEN_TEMPLATES = "swift.template.templates.qwen", "swift.llm.template.template.qwen"  # swift 4 and 3
 
 
 def start() -> None:
@@ -27,6 +28,8 @@ def start() -> None:
         standin.install()
     if swift_version() < (4, 6):
         earlier_swift.install(run.on_gpu)
+    for templates in QWEN_TEMPLATES:
+        wrap(templates, "Qwen2VLTemplate.encode", _use_own_vision_ids)
     recorder = Recorder(run, file.parent)
     wrap("megatron.core.distributed", "DistributedDataParallel.__init__", recorder.take_model)
     wrap("megatron.core.optimizer", "ChainedOptimizer.step", recorder.step)
@@ -35,6 +38,13 @@ def start() -> None:
         wrap(TRAINER, "BaseMegatronTrainer.__init__", _start_meter)
     for plugin in run.plugins:
         pkgutil.resolve_name(plugin)()
+
+
+def _use_own_vision_ids(stock: Callable[..., Any], template: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Swift's Qwen templates have the released ids written into them, which a tiny vocabulary does not reach."""
+    ids = template.tokenizer.convert_tokens_to_ids(["<|image_pad|>", "<|video_pad|>"])
+    template.image_token_id, template.video_token_id = ids
+    return stock(*args, **kwargs)
 
 
 def _start_meter(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> None:

@@ -55,7 +55,7 @@ def restless_budget():
     """Free memory differs between ranks, and at every look."""
     from megatron_memfix import budget, sizing
 
-    sizing.SMALLEST_TILE_ROWS = 4
+    sizing.SMALLEST_TILE_ROWS = 48
     levels = itertools.cycle((0, 9e5, 1e12, 1.2e6, 6e5, 2e6, 1e12)[int(os.environ["RANK"]) :])
     budget.headroom = lambda: next(levels)
 

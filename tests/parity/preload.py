@@ -1,5 +1,6 @@
 """Imported once by the fork server: half a minute of imports that every run would otherwise repeat on every rank."""
 
+import gc
 import importlib
 import os
 
@@ -7,3 +8,4 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TRITON_INTERPRET
 importlib.import_module("megatron_memfix.standin").install()
 # In the script's own order: `typing` caches unions in the order first seen, and swift's parser depends on that order.
 importlib.import_module("swift.megatron").megatron_sft_main  # noqa: B018
+gc.freeze()  # or each collection in a fork walks, and so copies, all that was imported

@@ -38,7 +38,6 @@ class Scenario:
     patched_only: tuple = ()
     settings: dict = field(default_factory=dict)
     kernels: bool = False
-    extended: bool = False
 
 
 SCENARIOS = {
@@ -86,7 +85,7 @@ SCENARIOS = {
         "qwen3_moe",
         "text",
         MOE,
-        EP2 | {"split_dataset_ratio": 0.2, "eval_steps": 2},
+        EP2 | {"split_dataset_ratio": 0.1, "eval_steps": 3},
         patched_only=(plugins.restless_budget, plugins.delayed_copies),
         settings={"chunk_tokens": None},
     ),
@@ -156,6 +155,9 @@ SCENARIOS = {
 }
 
 
+EVERY_TIME = "tp2_ep2_video", "pp2", "dp2_trained_tower_fused", "tied_tp2_evaluation", "no_recompute_offload"
+
+
 def run_both(scenario, tiny, folder, execute=warm.execute):
     flags = tiny(scenario.family, scenario.data) | scenario.flags
     stock = Run(flags, scenario.ranks, scenario.command, plugins=plugins.named(*scenario.both), timeout_seconds=300)
@@ -175,7 +177,7 @@ def assert_same(stock, patched, engaged):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.extended] * each.extended) for name, each in SCENARIOS.items()]
+    "name", [pytest.param(name, marks=[pytest.mark.extended] * (name not in EVERY_TIME)) for name in SCENARIOS]
 )
 def test_same_result_as_stock(name, tiny, tmp_path):
     scenario = SCENARIOS[name]

@@ -29,7 +29,7 @@ def test_imposed_routing_has_the_skew_that_was_asked_for(skew):
 
 
 def tiny_job_words(tiny):
-    model = tiny("qwen3_vl", "video")
+    model = tiny("qwen3_vl_wide", "video")
     flags = f"--model {model['model']} --model_type {model['model_type']} --template {model['template']} {FULL}"
     flags += " --tuner_type lora --lora_dropout 0 --torch_dtype float32 --bf16 false --cross_entropy_loss_fusion false"
     flags += " --tensor_model_parallel_size 2 --expert_model_parallel_size 4 --sequence_parallel true"
