@@ -87,15 +87,13 @@ def stock(problem: Problem) -> Run:
 
 
 def liger(problem: Problem) -> Run:
-    from liger_kernel.ops import LigerFusedLinearCrossEntropyFunction as Function
-
+    function = peers.import_without_engine("liger_kernel.ops").LigerFusedLinearCrossEntropyFunction
     # bias, class weights, ignored label, z-loss, label smoothing, reduction
-    return problem.step(lambda *arguments: Function.apply(*arguments, None, None, IGNORE_INDEX, 0.0, 0.0, "sum")[0])
+    return problem.step(lambda *arguments: function.apply(*arguments, None, None, IGNORE_INDEX, 0.0, 0.0, "sum")[0])
 
 
 def cut_cross_entropy(problem: Problem) -> Run:
-    from cut_cross_entropy import linear_cross_entropy as total_loss
-
+    total_loss = peers.import_without_engine("cut_cross_entropy").linear_cross_entropy
     # Its backward reads the shape of the weight's gradient when it filters, so the weight must have one.
     weight_VD = problem.weight_VD if problem.weight_VD.requires_grad else problem.weight_VD.detach().requires_grad_()
     return problem.step(lambda hidden_TD, _, labels_T: total_loss(hidden_TD, weight_VD, labels_T, reduction="sum"))

@@ -39,13 +39,18 @@ def import_leaf(name: str, *bare_packages: str) -> ModuleType:
 
 
 def import_megatron(name: str) -> ModuleType:
-    """Hides Transformer Engine meanwhile: megatron-core copes with its absence, but not with a bare wheel."""
+    with mock.patch("torch.utils.cpp_extension.load_inline", side_effect=RuntimeError):
+        return import_without_engine(f"megatron.core.{name}")
+
+
+def import_without_engine(name: str) -> ModuleType:
+    """Packages that look for Transformer Engine cope with its absence, but not with a bare wheel."""
     hidden = {key: sys.modules.pop(key) for key in list(sys.modules) if key.split(".")[0] == "transformer_engine"}
     sys.modules["transformer_engine"] = None  # type: ignore[assignment]
     try:
-        with warnings.catch_warnings(), mock.patch("torch.utils.cpp_extension.load_inline", side_effect=RuntimeError):
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return importlib.import_module(f"megatron.core.{name}")
+            return importlib.import_module(name)
     finally:
         del sys.modules["transformer_engine"]
         sys.modules.update(hidden)

@@ -189,7 +189,9 @@ def write_model(family: str, folder: Path) -> dict[str, Any]:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = getattr(tf, made.model_class)(made.config())
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # a state that is forgotten at once would leave only rounding in its gradient
+                parameter -= 4
             if parameter.dim() == 1 or not parameter.any():  # norms of one and biases of zero would hide mistakes
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
