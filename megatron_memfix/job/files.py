@@ -10,6 +10,7 @@ from megatron_memfix.errors import InputError
 from megatron_memfix.job.launch import Word
 
 LARGEST_FILE = 1_000_000
+PASTED_SPACES = {0xA0: " ", 0x3000: " ", 0x200B: None}
 SETTINGS_SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -23,7 +24,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is larger than 1 MB, the limit for a script or a config.")
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
+    return text.translate(PASTED_SPACES)
 
 
 def read_settings(path: Path, line: int | None = None) -> tuple[list[Word], dict[str, str]]:

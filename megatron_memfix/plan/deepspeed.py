@@ -22,7 +22,7 @@ MOST_GPUS = 4096
 
 def plan(job: Job, model: Architecture) -> Result:
     planned = estimate(job, model)
-    suggestions = [] if search.fits_surely(job, planned) else list(_suggestions(job, model))
+    suggestions = [] if search.fits_surely(job, planned) else _suggestions(job, model)
     return Result(job, "modelled", planned, planned, list(_findings(job, model)), suggestions)
 
 
@@ -98,16 +98,19 @@ def _findings(job: Job, model: Architecture) -> Iterator[Finding]:
     )
 
 
-def _suggestions(job: Job, model: Architecture) -> Iterator[Suggestion]:
+def _suggestions(job: Job, model: Architecture) -> list[Suggestion]:
+    found = []
     for length in (job.length >> halvings for halvings in (1, 2, 3)):
         if length and search.fits_surely(job, planned := estimate(job.with_length(length), model)):
             grouping = "--group_by_length True " * (job.trainer == "internvl" and not job.flags.get("use_packed_ds"))
-            yield Suggestion(
-                grouping + LENGTH_FLAGS[job.trainer].format(length), planned.reserved_gib, "shorter samples"
-            )
+            flags = grouping + LENGTH_FLAGS[job.trainer].format(length)
+            found.append(Suggestion(flags, planned.reserved_gib, "shorter samples"))
             break
     if fewest := _fewest_gpus(job, model):
         sharded = replace(job.with_flags({"zero_stage": 3}), gpus=max(fewest, job.gpus))
-        yield Suggestion(
-            ZERO_3[job.trainer], estimate(sharded, model).reserved_gib, f"ZeRO stage 3 on {sharded.gpus} cards"
-        )
+        planned = estimate(sharded, model)
+        is_sure = search.fits_surely(job, planned)
+        if is_sure or not found:
+            note = f"ZeRO stage 3 on {sharded.gpus} cards" + " (tight)" * (not is_sure)
+            found.append(Suggestion(ZERO_3[job.trainer], planned.reserved_gib, note))
+    return found

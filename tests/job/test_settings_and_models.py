@@ -104,3 +104,8 @@ def test_other_trainers():
     assert (factory.trainer, factory.flags["zero_stage"], factory.length) == ("llamafactory", 0, 4096)
     internvl = read(EXAMPLES / "internvl35_2b.sh", "--model-config", model_config.BUNDLED / "InternVL3-2B.json")
     assert (internvl.trainer, internvl.flags["zero_stage"], internvl.length) == ("internvl", 1, 32768)
+
+
+def test_a_pasted_space_in_a_settings_file_is_a_space():
+    job = read(write("model:\u00a0Qwen/Qwen3-8B\nmax_length:\u3000512\n", "job.yaml"))
+    assert (job.model_name, job.length) == ("Qwen3-8B", 512)

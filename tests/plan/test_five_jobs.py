@@ -1,6 +1,5 @@
 """Five jobs that failed for their owners: each is told its cause, and is given a configuration that fits."""
 
-import shlex
 from dataclasses import replace
 
 import pytest
@@ -52,7 +51,7 @@ def test_every_suggestion_fits_when_pasted(name):
     for suggestion in result.suggestions:
         changed = plan(with_suggestion(job, suggestion))
         assert changed.exit_status == 0
-        assert changed.memfix.reserved_gib == pytest.approx(suggestion.reserved_gib), shlex.split(suggestion.flags)
+        assert changed.memfix.reserved_gib == pytest.approx(suggestion.reserved_gib), suggestion.flags
 
 
 def test_the_reference_job_needs_only_the_variable():
@@ -76,3 +75,9 @@ def test_the_fewest_cards_are_the_fewest():
     fewest = int(said(plan(job)).partition("The fewest cards that fit are ")[2].partition(".")[0])
     sharded = job.with_flags({"zero_stage": 3})
     assert [plan(replace(sharded, gpus=gpus)).stock.fits for gpus in (fewest - 1, fewest)] == [False, True]
+
+
+def test_internvl_is_given_its_own_scripts_settings():
+    job = read_example("internvl35_2b.sh")
+    assert [each.flags for each in plan(job).suggestions] == ["--group_by_length True --max_seq_length 16384"]
+    assert (plan(job).stock.fits, plan(job.with_length(16384)).stock.fits) == (False, True)

@@ -26,7 +26,7 @@ class Source:
 
     def __init__(self, text: str, first_line: int = 1) -> None:
         self.first_line = first_line
-        text = _INLINE_COMMENT.sub("", _unfence(text).translate({0xA0: " ", 0x3000: " ", 0x200B: None}))
+        text = _INLINE_COMMENT.sub("", _unfence(text))
         lines = enumerate(text.split("\n"), first_line)
         self.damaged = [n for n, line in lines if _SPACE_AFTER_BACKSLASH.search(line) and line.lstrip()[0] != "#"]
         text = _FLATTENED_BACKSLASH.sub("", _SPACE_AFTER_BACKSLASH.sub(r"\\", text))
