@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
+from megatron_memfix.handshake import installed_versions
 from megatron_memfix.parity import compare, launch
 from megatron_memfix.parity.launch import TWO_RANK_MOE, Run
 from tests.parity import plugins, warm
@@ -155,6 +156,7 @@ SCENARIOS = {
 }
 
 
+NEWEST_SWIFT_ONLY = "dpo", "glm4_5v", *(name for name in SCENARIOS if "mtp" in name)
 EVERY_TIME = "tp2_ep2_video", "pp2", "dp2_trained_tower_fused", "tied_tp2_evaluation", "no_recompute_offload"
 
 
@@ -181,6 +183,10 @@ def assert_same(stock, patched, engaged):
 )
 def test_same_result_as_stock(name, tiny, tmp_path):
     scenario = SCENARIOS[name]
+    if name in NEWEST_SWIFT_ONLY and launch.swift_version() < (4, 6):
+        pytest.skip("earlier releases lack this model or flag, or need vLLM for it")
+    if name == "selective_moe" and not installed_versions()["megatron-core"].startswith(("0.15", "0.16")):
+        scenario = replace(scenario, flags=scenario.flags | {"recompute_modules": ["moe"]})  # stock fails on layernorm
     stock, patched = run_both(scenario, tiny, tmp_path)
     assert_same(stock, patched, scenario.engaged)
     summary = compare.summary(patched)
