@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.memfix-ready
 STACKS ?= $(basename $(notdir $(wildcard requirements/stacks/*.txt)))
+# Much of a test's time is one process importing, so two files run at once.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 STACK_TESTS ?= tests/parity/test_parity.py tests/patches
 
 .PHONY: demo quick test test-all lint stacks gpu
@@ -12,13 +14,13 @@ demo: $(READY)
 	$(BIN)/memfix demo
 
 quick: $(READY)
-	$(BIN)/pytest -m "not slow and not extended"
+	$(PYTEST) -m "not slow and not extended"
 
 test: $(READY)
-	$(BIN)/pytest -m "not extended"
+	$(PYTEST) -m "not extended"
 
 test-all: $(READY)
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

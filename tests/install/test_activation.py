@@ -107,6 +107,7 @@ def test_the_variable_reaches_python_after_each_kind_of_install(form, source, tm
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_external_plugins_after_an_install_to_a_target(source, tiny, tmp_path):
     from megatron_memfix.parity import compare, launch
 

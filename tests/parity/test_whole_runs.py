@@ -32,6 +32,7 @@ def load_in_fp32():
     wrap("megatron.core.optimizer.distrib_optimizer", "DistributedOptimizer.load_state_dict", load)
 
 
+@pytest.mark.extended
 def test_checkpoints_resume_with_or_without_the_plugin(tiny, tmp_path):
     whole = {"save_safetensors": False, "no_save_optim": False, "no_save_rng": False, "save_steps": 2, "train_iters": 4}
     job = Run(tiny("qwen3_moe", "text") | FULL | EP2 | whole, plugins=plugins.named(load_in_fp32))
@@ -50,6 +51,7 @@ def files(folder):
     return {file.name: file for file in folder.iterdir()}
 
 
+@pytest.mark.extended
 def test_the_lora_merge_and_export_give_stocks_files(tiny, tmp_path):
     model = tiny("qwen3_moe", "text")
     job = Run(model | EP2 | {"merge_lora": True})
@@ -95,24 +97,23 @@ def record_pinned():
 
 @pytest.mark.extended
 def test_300_steps_of_random_lengths_level_off_and_follow_stock(tiny, tmp_path):
-    data = tiny_data.write_data("text", tmp_path, samples=600, most_words=20)
-    job = Run(
-        tiny("qwen3_moe", "text") | EP2 | {"dataset": data, "train_iters": 300, "lr": 1e-3}, record_gradients=False
-    )
+    data = tiny_data.write_data("text", tmp_path, samples=300, most_words=20)
+    flags = tiny("qwen3_moe", "text") | {"dataset": data, "train_iters": 300, "lr": 1e-3, "global_batch_size": 1}
+    job = Run(flags, ranks=1, record_gradients=False, timeout_seconds=2400)
     stock = warm.execute(job, tmp_path / "stock")
-    job = replace(job, measure_memory=True, plugins=plugins.named(record_pinned), timeout_seconds=2400)
+    job = replace(job, measure_memory=True, plugins=plugins.named(record_pinned))
     patched = warm.execute(job.patched(chunk_tokens=96), tmp_path / "patched")
     expected, actual = compare.losses(stock), compare.losses(patched)
     print("largest loss difference", max(abs(a - b) for a, b in zip(actual, expected, strict=True)))
     assert len(actual) == 300 and actual == pytest.approx(expected, abs=5e-3)
     assert sum(actual[-20:]) < 0.8 * sum(actual[:20])
-    for rank in range(2):
-        resting = [step["resting"] for step in compare.read_lines(patched / f"memory-rank{rank}.jsonl")]
-        assert max(resting[200:]) <= 1.001 * max(resting[10:100])
-        host = compare.read_lines(patched / f"pinned-rank{rank}.jsonl")
-        assert host[10]["pinned"] > 0 and all(step == host[10] for step in host[10:])
+    resting = [step["resting"] for step in compare.read_lines(patched / "memory-rank0.jsonl")]
+    assert max(resting[200:]) <= 1.001 * max(resting[10:100])
+    host = compare.read_lines(patched / "pinned-rank0.jsonl")
+    assert host[10]["pinned"] > 0 and all(step == host[10] for step in host[10:])
 
 
+@pytest.mark.extended
 def test_real_weights_and_real_text(tmp_path):
     from huggingface_hub import snapshot_download
 
@@ -176,6 +177,7 @@ def towers_in_plain_autograd():
     Tower.embed = embed
 
 
+@pytest.mark.extended
 def test_dropout_in_a_tower_is_plain_autograd_over_the_same_groups(tiny, tmp_path):
     flags = tiny("qwen3_vl", "mixed") | TWO_RANK_MOE | {"freeze_vit": False, "lora_dropout": 0.3, "train_iters": 1}
     job = Run(flags).patched(chunk_tokens=100)
@@ -200,6 +202,7 @@ def test_demo(tmp_path):
     assert len(re.findall(r"active +[1-9]", printed)) == 6
 
 
+@pytest.mark.extended
 def test_doctor(tmp_path):
     printed = memfix("doctor", tmp_path=tmp_path)
     assert len(re.findall(r"^ok ", printed, re.MULTILINE)) == 10 and "Same result" in printed

@@ -12,6 +12,7 @@ from benchmarks.plan_accuracy import FULL, read_job
 from benchmarks.reference_job import Case, reference_job
 from megatron_memfix import settings
 from megatron_memfix.cli import main
+from megatron_memfix.plan import architecture, memory
 from megatron_memfix.sizing import GIB
 from megatron_memfix.trace import launch
 from megatron_memfix.trace.messages import Request
@@ -57,14 +58,18 @@ def test_the_command_prints_only_json_and_shows_progress(tiny, capsys):
     assert result["memfix"]["peak_gib"] < result["stock"]["peak_gib"] and "step 2 of 2" in progress
 
 
-@cache
-def reference_traces():
+def reference_requests():
     """The reference job cut to a few layers: stock, as one tile, and in many."""
     job = reference_job(Case(32768, "default"))
     text = job.config["text_config"] | {"num_hidden_layers": LAYERS}
     job = replace(job, config=job.config | {"text_config": text})
     least = replace(job, env=job.env | {settings.GPU_GIB: "0"})
-    return launch.run_all([Request(job, False), Request(job, True), Request(least, True)])
+    return [Request(job, False), Request(job, True), Request(least, True)]
+
+
+@cache
+def reference_traces():
+    return launch.run_all(reference_requests())
 
 
 def work(what, term):
@@ -104,10 +109,15 @@ def test_a_job_that_fits_offloads_nothing():
 
 
 @slow
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.extended] * (name != "MoE, LoRA, skew 4")) for name in plan_accuracy.GRID],
-)
+def test_the_plan_of_the_reference_job_is_within_five_percent_of_its_trace():
+    for request, trace in zip(reference_requests(), reference_traces(), strict=True):
+        planned = memory.estimate(request.job, architecture.read(request.job.config), request.patched)
+        assert planned.peak_gib == pytest.approx(trace.peak / GIB, rel=0.05)
+
+
+@slow
+@pytest.mark.extended
+@pytest.mark.parametrize("name", plan_accuracy.GRID)
 def test_the_plan_is_within_five_percent_of_the_trace(name):
     with ThreadPoolExecutor(2) as pool:
         for _, traced, planned in pool.map(partial(plan_accuracy.traced_errors, name), (False, True)):
