@@ -34,6 +34,10 @@ UNSUPPORTED = {
     "overlap_moe_expert_parallel_comm": "overlapped expert communication",
     "use_transformer_engine_op_fuser": "fused expert operations",
 }
+DISPATCH_STEPS = (
+    *("preprocess", "dispatch_preprocess", "token_dispatch", "dispatch_postprocess"),
+    *("combine_preprocess", "token_combine", "combine_postprocess"),
+)
 SHARED_MTP = dict.fromkeys(("mtp_shared_weights", "mtp_use_repeated_layer"), "one MTP layer for several depths")
 
 
@@ -71,6 +75,8 @@ def _reason_to_stand_aside(layer: Any) -> str | None:
         return f"{type(layer).__name__} is not megatron-core's own MoE layer"
     if type(dispatcher).__name__ != "MoEAlltoAllTokenDispatcher" or hasattr(layer, "_inference_token_dispatcher"):
         return "tiles need --moe_token_dispatcher_type alltoall"
+    if changed := [step for step in DISPATCH_STEPS if getattr(dispatcher, step).__module__ != upstream.DISPATCHER]:
+        return f"other code has replaced the dispatcher's {changed[0]}, which tiles would not call"
     if dispatcher.tp_size > 1 or (getattr(config, "expert_gtp_weight_remat_size", None) or 1) > 1:
         return "tiles need whole experts: --expert_tensor_parallel_size 1"
     return _reason_it_runs_twice(layer) or upstream.option_in_use(config, UNSUPPORTED)

@@ -48,7 +48,7 @@ FLAGS: dict[str, Any] = {
     "dataset_num_proc": 1,
 }
 TWO_RANK_MOE = {"tensor_model_parallel_size": 2, "expert_model_parallel_size": 2, "sequence_parallel": True}
-SWIFT3_MODEL_TYPES = {"qwen3_vl_moe": "qwen3_moe_vl", "deepseek_v3": "deepseek_v2_5", "glm4v_moe": "glm4_5v"}
+SWIFT3_MODEL_TYPES = {"qwen3_vl_moe": "qwen3_moe_vl"}
 # Flash attention has no fp32 kernel, and packed sequences need it.
 ON_GPU = {"attention_backend": "unfused", "padding_free": False}
 

@@ -156,7 +156,7 @@ SCENARIOS = {
 }
 
 
-NEWEST_SWIFT_ONLY = "dpo", "glm4_5v", *(name for name in SCENARIOS if "mtp" in name)
+NEWEST_SWIFT_ONLY = "dpo", "glm4_5v", "deepseek_v3", *(name for name in SCENARIOS if "mtp" in name)
 EVERY_TIME = "tp2_ep2_video", "pp2", "dp2_trained_tower_fused", "tied_tp2_evaluation", "no_recompute_offload"
 
 
@@ -184,7 +184,7 @@ def assert_same(stock, patched, engaged):
 def test_same_result_as_stock(name, tiny, tmp_path):
     scenario = SCENARIOS[name]
     if name in NEWEST_SWIFT_ONLY and launch.swift_version() < (4, 6):
-        pytest.skip("earlier releases lack this model or flag, or need vLLM for it")
+        pytest.skip("earlier releases lack this flag, cannot load this tiny model, or need vLLM")
     if name == "selective_moe" and not installed_versions()["megatron-core"].startswith(("0.15", "0.16")):
         scenario = replace(scenario, flags=scenario.flags | {"recompute_modules": ["moe"]})  # stock fails on layernorm
     stock, patched = run_both(scenario, tiny, tmp_path)

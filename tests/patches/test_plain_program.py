@@ -158,3 +158,16 @@ def test_a_changed_hook_point_makes_only_its_patches_stand_aside():
     assert "does not use experts" in patches["moe_offload"]["reason"]
     active = [name for name, patch in patches.items() if patch["state"] == "active"]
     assert active == ["dispatcher_leak", "cross_entropy", "checkpoint_offload"]
+
+
+def _with_a_replaced_dispatcher_step():
+    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher as Dispatcher
+
+    combine = Dispatcher.token_combine
+    Dispatcher.token_combine = lambda *args, **kwargs: 2 * combine(*args, **kwargs)
+    return _compare(FULL_RECOMPUTE, {})
+
+
+def test_tiles_do_not_bypass_another_plugins_dispatcher():
+    patch = warm.call(_with_a_replaced_dispatcher_step)[0]["patches"]["moe_tiles"]
+    assert patch["state"] == "skipped" and "token_combine" in patch["reason"]
