@@ -38,9 +38,15 @@ def _offer_input(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict[st
         and segment.holds_layers
         and segment.last_layer is not None
         and not upstream.option_in_use(segment.last_layer.config, UNSUPPORTED)
+        and not upstream.stands_aside(PATCH, _reason_to_keep(args[2]))
     ):
         offload.offer(PATCH, node._raw_saved_tensors[:1])
     return outputs
+
+
+def _reason_to_keep(hidden: Any) -> str | None:
+    """A subclass is more than its storage's bytes."""
+    return None if type(hidden) is Tensor else f"the hidden states are a {type(hidden).__name__}, not a plain tensor"
 
 
 def _explain(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
