@@ -171,3 +171,19 @@ def _with_a_replaced_dispatcher_step():
 def test_tiles_do_not_bypass_another_plugins_dispatcher():
     patch = warm.call(_with_a_replaced_dispatcher_step)[0]["patches"]["moe_tiles"]
     assert patch["state"] == "skipped" and "token_combine" in patch["reason"]
+
+
+def _with_subclassed_hidden_states():
+    class Tagged(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    model = build(**FULL_RECOMPUTE)
+    model.decoder.layers[0].register_forward_hook(lambda _, __, outputs: (outputs[0].as_subclass(Tagged), outputs[1]))
+    use(*EVERY, gpu_gib=0)
+    step(model)
+    return report.snapshot()
+
+
+def test_a_tensor_subclass_stays_on_the_device():
+    patch = warm.call(_with_subclassed_hidden_states)[0]["patches"]["checkpoint_offload"]
+    assert patch["calls"] == 1 and "a Tagged, not a plain tensor" in patch["reason"]
