@@ -8,6 +8,9 @@ STACKS ?= $(basename $(notdir $(wildcard requirements/stacks/*.txt)))
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 STACK_TESTS ?= tests/parity/test_parity.py tests/patches
 
+# Compiling all that pip installs takes minutes, so Python caches what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo quick test test-all lint stacks gpu
 
 demo: $(READY)
@@ -46,13 +49,13 @@ gpu: $(READY) build/peers
 
 $(READY): requirements/dev.txt pyproject.toml setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements/dev.txt -e .
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements/dev.txt -e .
 	touch $@
 
 # A stack is laid over the first one. From 0.17, megatron-core declares Python 3.12 but imports on 3.11.
 .PRECIOUS: .stacks/%
 .stacks/%: requirements/stacks/%.txt | $(READY)
-	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --upgrade --target $@ -r $<
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --ignore-requires-python --upgrade --target $@ -r $<
 	touch $@
 
 build/peers: benchmarks/gpu/peers.txt | $(READY)

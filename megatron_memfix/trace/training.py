@@ -81,7 +81,8 @@ def trainer(args: Any, building: Callable[[str], AbstractContextManager[None]]) 
 
 def restore_lora_dropout(model: nn.Module, rate: float) -> bool:
     """peft 0.20 with mcore-bridge 1.6 ignores `--lora_dropout`. The trace counts what the flag asks for."""
-    layers = [module.lora_dropout for module in model.modules() if type(module).__name__ == "LoraParallelLinear"]
+    adapted: list[Any] = [module for module in model.modules() if type(module).__name__ == "LoraParallelLinear"]
+    layers = [module.lora_dropout for module in adapted]
     ignored = [(layer, name) for layer in layers for name in layer if rate and isinstance(layer[name], nn.Identity)]
     for layer, name in ignored:
         layer[name] = nn.Dropout(rate)

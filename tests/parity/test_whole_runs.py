@@ -105,10 +105,10 @@ def test_300_steps_of_random_lengths_level_off_and_follow_stock(tiny, tmp_path):
     patched = warm.execute(job.patched(chunk_tokens=96), tmp_path / "patched")
     expected, actual = compare.losses(stock), compare.losses(patched)
     print("largest loss difference", max(abs(a - b) for a, b in zip(actual, expected, strict=True)))
-    assert len(actual) == 300 and actual == pytest.approx(expected, abs=5e-3)
+    assert len(actual) == 300 and actual == pytest.approx(expected, abs=1e-3)
     assert sum(actual[-20:]) < 0.8 * sum(actual[:20])
     resting = [step["resting"] for step in compare.read_lines(patched / "memory-rank0.jsonl")]
-    assert max(resting[200:]) <= 1.001 * max(resting[10:100])
+    assert sum(resting[200:]) <= 1.01 * sum(resting[50:150])  # Megatron caches the last 32 lengths' rotary angles
     host = compare.read_lines(patched / "pinned-rank0.jsonl")
     assert host[10]["pinned"] > 0 and all(step == host[10] for step in host[10:])
 
