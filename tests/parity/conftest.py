@@ -4,6 +4,11 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
+def _small_frames(monkeypatch):
+    monkeypatch.setenv("VIDEO_MIN_TOKEN_NUM", "24")  # by default each is enlarged to 128 tokens
+
+
+@pytest.fixture(autouse=True)
 def _tidy(tmp_path):
     yield
     for gradients in tmp_path.glob("*/gradients-*.pt"):

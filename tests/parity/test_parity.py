@@ -160,13 +160,13 @@ NEWEST_SWIFT_ONLY = "dpo", "glm4_5v", "deepseek_v3", *(name for name in SCENARIO
 EVERY_TIME = "tp2_ep2_video", "pp2", "dp2_trained_tower_fused", "tied_tp2_evaluation", "no_recompute_offload"
 
 
-def run_both(scenario, tiny, folder, execute=warm.execute):
+def run_both(scenario, tiny, folder):
     flags = tiny(scenario.family, scenario.data) | scenario.flags
     stock = Run(flags, scenario.ranks, scenario.command, plugins=plugins.named(*scenario.both), timeout_seconds=300)
     patched = replace(
         stock, plugins=plugins.named(*scenario.both, *scenario.patched_only), interpret_kernels=scenario.kernels
     )
-    return execute(stock, folder / "stock"), execute(patched.patched(**scenario.settings), folder / "patched")
+    return warm.execute(stock, folder / "stock"), warm.execute(patched.patched(**scenario.settings), folder / "patched")
 
 
 def assert_same(stock, patched, engaged):
@@ -206,7 +206,8 @@ def test_same_result_as_stock(name, tiny, tmp_path):
 
 
 def test_the_variable_alone_switches_the_literal_command(tiny, tmp_path):
-    stock, patched = run_both(Scenario("qwen3_moe", "text", MOE, TWO_RANK_MOE), tiny, tmp_path, launch.execute)
+    job = Run(tiny("qwen3_moe", "text") | TWO_RANK_MOE)
+    stock, patched = warm.execute(job, tmp_path / "stock"), launch.execute(job.patched(), tmp_path / "patched")
     assert_same(stock, patched, MOE)
     assert (patched / launch.LOG).read_text().count("  checkpoint_offload") == 1
 

@@ -38,6 +38,7 @@ def tiny_job_words(tiny):
 
 
 @slow
+@pytest.mark.extended
 def test_a_traced_peak_is_a_real_runs(tiny):
     job = read_job(tiny_job_words(tiny))
     job = replace(job, env={settings.GPU_GIB: "0", settings.CHUNK_TOKENS: "64", "VIDEO_MAX_TOKEN_NUM": "16"})
