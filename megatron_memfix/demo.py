@@ -17,7 +17,7 @@ from megatron_memfix.parity import compare, launch, pair
 from megatron_memfix.plan import architecture
 from megatron_memfix.sizing import MIB
 
-FLAGS = {"train_iters": 6, "lr": 5e-3, "min_lr": 1e-3}
+FLAGS = {"train_iters": 4, "lr": 5e-3, "min_lr": 1e-3}
 CHUNK_TOKENS = 64
 BAR_CELLS = 24
 
