@@ -4,6 +4,7 @@ Each count is of the tensors that a trace shows alive at that moment.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from megatron_memfix.job import Job
 from megatron_memfix.plan.architecture import Architecture, Layer
@@ -57,7 +58,7 @@ class LayerMemory:
         self.rows = self.sent_rows * skew * layout.etp
         self.sorts = local > 1
 
-    @property
+    @cached_property
     def shape(self) -> LayerShape:
         """As the runtime budget sees this layer."""
         model, layout, attention = self.model, self.layout, self.layer.attention
@@ -94,7 +95,7 @@ class LayerMemory:
         """An adapter's result, that result scaled, and the base matrix's are alive together."""
         return 3 if self.tuning.adapts(name) else 1
 
-    @property
+    @cached_property
     def attention_kept(self) -> float:
         attention = self.layer.attention
         query, key_value = attention.query_width, attention.key_value_width
@@ -117,7 +118,7 @@ class LayerMemory:
             self._normed_input(inward) + self._sharded(width) + angles + scores * ("core_attn" not in self.recomputed)
         )
 
-    @property
+    @cached_property
     def mlp_kept(self) -> float:
         """Of the dense MLP or the shared experts, with the norm before them."""
         inner = self._sharded(self.layer.mlp_width) * (2 + self._input_copies("linear_fc2"))
@@ -131,17 +132,17 @@ class LayerMemory:
         width = self.model.hidden * self._input_copies("linear_fc1") + inner * self.model.expert_width / self.layout.etp
         return rows * width * self.tuning.element
 
-    @property
+    @cached_property
     def routing_kept(self) -> float:
         """The router's scores and maps, which stock's dispatcher also holds on to between steps."""
         return self.tokens * self.model.experts * (13 if self.job.flag("moe_permute_fusion") else 5) * self.layer.is_moe
 
-    @property
+    @cached_property
     def whole(self) -> Use:
         """All that a forward pass with a graph keeps."""
         return Use(self.attention_kept + self.mlp_kept, self.experts_kept(self.rows) + self.routing_kept)
 
-    @property
+    @cached_property
     def kept(self) -> Use:
         """The same after selective recompute."""
         if "mlp" in self.recomputed or ("moe" in self.recomputed and self.layer.is_moe):

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cache
 
 from megatron_memfix import settings, sizing
 from megatron_memfix.job import Job
@@ -210,7 +211,7 @@ class Stage:
     def _backward(self, every: Kept, kept: Kept) -> Terms:
         """Early layers find more room than late ones and take larger tiles, so several depths are tried."""
         tiled = "moe_tiles" in self.active and any(layer.rows for layer in self.layers)
-        options = []
+        options, working = [], cache(self._working)
         for depth in range(1, 17) if tiled else (16,):
             share = 1 - (1 - depth / 16) / self.in_flight
             here = Kept(
@@ -218,7 +219,7 @@ class Stage:
                 Use(kept.graphs.activations * share, min(kept.graphs.moe, every.graphs.moe * share)),
             )
             worst = largest(
-                *(self._working(layer, self._tile_rows(layer, here.total) if tiled else None) for layer in self.layers)
+                *(working(layer, self._tile_rows(layer, here.total) if tiled else None) for layer in self.layers)
             )
             options.append(self._terms(here, worst))
         terms = max(options, key=lambda terms: sum(terms.values()))

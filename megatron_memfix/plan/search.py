@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from megatron_memfix.job import Job
@@ -14,7 +15,8 @@ from megatron_memfix.plan.layout import FLAGS, UNEVEN_STAGES, Layout
 from megatron_memfix.plan.result import Memory, Suggestion
 
 SHOWN = 3
-MOST_ESTIMATES = 2500  # about two seconds
+MOST_ESTIMATES = 1000
+PROBED_LAYOUTS = 24
 LONGEST = 2**24
 LENGTH_STEP = 1024
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
@@ -24,7 +26,7 @@ DOUBLING_COST = {"tp": 0.10, "pp": 0.08, "cp": 0.12, "ep": 0.04}
 CHANGE_COST = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Change:
     flags: dict[str, Any]
     cost: float = 0
@@ -37,14 +39,14 @@ def fits_surely(job: Job, planned: Memory) -> bool:
 
 def suggest(job: Job, model: Architecture) -> list[Suggestion]:
     """Changes with which the job fits under memfix, cheapest first, and no worse version of an earlier one."""
-    found = _fitting(job, model)
+    found = _fitting(job, model, SHOWN)
     for factor in (2, 4, 8, 16):
         if found:
             break
         larger = replace(job, gpus=job.gpus * factor, gpus_per_node=max(job.gpus_per_node, min(job.gpus * factor, 8)))
-        found = [replace(each, note=f"on {larger.gpus} GPUs: {each.note}") for each in _fitting(larger, model)[:1]]
+        found = [replace(each, note=f"on {larger.gpus} GPUs: {each.note}") for each in _elsewhere(larger, model)]
     if job.flag("tuner_type") == "full" and not (found and not found[0].note.startswith("on ")):
-        for each in _fitting(job.with_flags({"tuner_type": "lora"}), model)[:1]:
+        for each in _elsewhere(job.with_flags({"tuner_type": "lora"}), model):
             name = "tuner_type" if job.version >= (4,) else "train_type"
             found.append(
                 Suggestion(f"--{name} lora {each.flags}".strip(), each.reserved_gib, "LoRA, which trains less")
@@ -52,16 +54,34 @@ def suggest(job: Job, model: Architecture) -> list[Suggestion]:
     return found
 
 
-def _fitting(job: Job, model: Architecture) -> list[Suggestion]:
+def _elsewhere(job: Job, model: Architecture) -> list[Suggestion]:
+    """One suggestion for an altered job. Its most divided layouts tell quickly whether to search at all."""
+    divided = sorted(_layouts(job, model), key=lambda change: -change.cost)
+    valid = (each for each in divided if not next(layout.faults(job.with_flags(each.flags), model), None))
+    hopeful = any(_could_fit(job, model, each) for each in itertools.islice(valid, PROBED_LAYOUTS))
+    return _fitting(job, model, 1) if hopeful else []
+
+
+def _could_fit(job: Job, model: Architecture, split: Change) -> bool:
+    """Whether the layout fits the card with every saving. If not, it does with none."""
+    for change in (split, *_savings(job)):
+        job = job.with_flags(change.flags)
+    if next(layout.faults(job, model), None) or memory.lasting_gib(job, model) > job.gpu_gib:
+        return False
+    return memory.estimate(job, model, patched=True, saving_all=True).needed_gib <= job.gpu_gib
+
+
+def _fitting(job: Job, model: Architecture, wanted: int) -> list[Suggestion]:
     options = [list(_layouts(job, model)), *([Change({}), each] for each in _savings(job))]
     candidates = sorted(itertools.product(*options), key=lambda changes: sum(change.cost for change in changes))
+    could_fit = cache(partial(_could_fit, job, model))
     found: list[tuple[set[str], Suggestion]] = []
     tight: list[Suggestion] = []
     estimates = 0
     for changes in candidates:
-        wanted = {name: value for change in changes for name, value in change.flags.items()}
-        flags = {name: value for name, value in wanted.items() if job.flag(name) != value or name == FLAGS["etp"]}
-        if any(earlier <= flags.keys() for earlier, _ in found):
+        asked = {name: value for change in changes for name, value in change.flags.items()}
+        flags = {name: value for name, value in asked.items() if job.flag(name) != value or name == FLAGS["etp"]}
+        if any(earlier <= flags.keys() for earlier, _ in found) or not could_fit(changes[0]):
             continue
         changed = job.with_flags(flags)
         if memory.lasting_gib(changed, model) > job.gpu_gib or next(layout.faults(changed, model), None):
@@ -73,7 +93,7 @@ def _fitting(job: Job, model: Architecture) -> list[Suggestion]:
             found.append((set(flags), suggestion))
         elif planned.fits and flags:
             tight.append(replace(suggestion, note=f"{note} (tight)"))
-        if len(found) == SHOWN or (estimates := estimates + 1) == MOST_ESTIMATES:
+        if len(found) == wanted or (estimates := estimates + 1) == MOST_ESTIMATES:
             break
     return [suggestion for _, suggestion in found] or tight[:1]
 

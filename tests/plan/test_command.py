@@ -109,3 +109,10 @@ def test_the_longest_length_fits_and_no_longer_one(patched):
 def test_median_error_on_published_runs():
     errors = [abs(planned / reported - 1) for _, reported, planned in published_errors()]
     assert len(errors) >= 10 and statistics.median(errors) <= 0.10
+
+
+def test_a_hopeless_search_gives_up_early(monkeypatch):
+    calls, estimate = [], memory.estimate
+    monkeypatch.setattr(memory, "estimate", lambda *args, **named: calls.append(args) or estimate(*args, **named))
+    job = read("--gpus", 1024, "--gpu-memory", 16, "--max-length", 10**6, "--", "--model", "GLM-5")
+    assert plan(job).suggestions == [] and len(calls) < 1000
