@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.plan_accuracy import read_job
 from megatron_memfix.job import Job, flags
 from megatron_memfix.job.launch import Word
+from megatron_memfix.job.model_config import BUNDLED
 from megatron_memfix.job.releases import Version
 from megatron_memfix.plan import architecture
 from megatron_memfix.plan.command import plan
@@ -17,7 +18,6 @@ from megatron_memfix.plan.result import Suggestion
 from megatron_memfix.trace import command as trace
 
 ROOT = Path(__file__).parents[1]
-CONFIGS = ROOT / "megatron_memfix/job/configs"
 # What each owner's report adds to the script: the hardware, the model and the release of swift.
 JOBS: dict[str, tuple[str, str, Version | None]] = {
     "qwen3_vl_235b_lora.sh": ("--gpus 64 --host-memory 2048", "Qwen3-VL-235B-A22B-Instruct", (3, 11)),
@@ -30,7 +30,7 @@ JOBS: dict[str, tuple[str, str, Version | None]] = {
 
 def read_example(name: str) -> Job:
     options, model, version = JOBS[name]
-    job = read_job([str(ROOT / "examples" / name), *options.split(), "--model-config", str(CONFIGS / f"{model}.json")])
+    job = read_job([str(ROOT / "examples" / name), *options.split(), "--model-config", str(BUNDLED / f"{model}.json")])
     return replace(job, swift_version=version)
 
 
