@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_memfix import report, settings, sizing
-from megatron_memfix.sizing import GIB, LayerShape
+from megatron_memfix.sizing import GIB, AttentionShape, LayerShape
 
 UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 # Torch prints a request to two decimals, after rounding it up to as much as 2 MiB.
@@ -20,12 +20,14 @@ class Position:
     config: Any
     shape: LayerShape
     tokens: int  # this rank's rows of the residual stream
+    samples: int
+    layer_bytes: int  # the budget's estimate
     received_rows: int = 0  # in the latest MoE layer
     tile_rows: int = 0
 
     @property
     def gathered_tokens(self) -> int:
-        return self.tokens * (self.shape.tensor_parallel if self.shape.sequence_parallel else 1)
+        return self.shape.gathered_tokens(self.tokens)
 
 
 _position: Position | None = None
@@ -37,15 +39,20 @@ def note_step() -> None:
     _resting_bytes = torch.cuda.memory_allocated()
 
 
-def note_layer(config: Any, shape: LayerShape, tokens: int) -> None:
+def note_layer(config: Any, shape: LayerShape, tokens: int, samples: int, layer_bytes: int) -> None:
     global _position
     rows = (_position.received_rows, _position.tile_rows) if _position and _position.tokens == tokens else (0, 0)
-    _position = Position(config, shape, tokens, *rows)
+    _position = Position(config, shape, tokens, samples, layer_bytes, *rows)
 
 
 def note_rows(received: int, largest_tile: int) -> None:
     if _position is not None:
         _position.received_rows, _position.tile_rows = received, largest_tile
+
+
+def tile_rows() -> int:
+    """The most rows that this rank's experts took at once in the latest MoE layer."""
+    return 0 if _position is None else _position.tile_rows
 
 
 def explain(error: BaseException) -> str:
@@ -68,13 +75,16 @@ def explain(error: BaseException) -> str:
 
 def _terms(position: Position) -> dict[str, float]:
     config, shape = position.config, position.shape
-    layer = sizing.layer_bytes(shape, position.tokens)
     layers = config.num_layers // config.pipeline_model_parallel_size
-    kept = position.tokens * shape.hidden * shape.element_bytes if config.recompute_granularity == "full" else layer / 2
+    if config.recompute_granularity == "full":
+        kept = position.tokens * shape.hidden * shape.element_bytes
+    else:
+        attention = sizing.attention_footprint(shape, position.tokens, position.samples)
+        kept = attention.saved + sizing.mlp_footprint(shape, position.tokens).saved
     return {
         "weights, gradients and optimizer": _resting_bytes,
         "kept for backward": max(layers * kept - report.account.host_bytes, 0),
-        "one layer": layer,
+        "one layer": position.layer_bytes,
         "expert rows": sizing.tile_bytes(shape, position.tile_rows),
     }
 
@@ -92,19 +102,35 @@ def _tensors(position: Position) -> dict[str, int]:
     shape, config, gathered = position.shape, position.config, position.gathered_tokens
     element, shards = shape.element_bytes, shape.tensor_parallel
     logits = gathered * getattr(config, "padded_vocab_size", 0) // shards
+    attention, pairs = shape.attention, gathered**2 // position.samples
     return {
         "a layer's hidden states": position.tokens * shape.hidden * element,
         "the hidden states gathered over TP": gathered * shape.hidden * element,
-        "the queries, keys and values": gathered * (shape.query_width + shape.key_value_width) // shards * element,
-        "attention's output": gathered * shape.query_width // shards * element,
+        "the queries, keys and values": gathered * _projection_width(attention) // shards * element,
+        "attention's output": gathered * attention.heads * attention.value_size // shards * element,
         "the MLP's first output": gathered * 2 * shape.mlp_width // shards * element,
         "the permuted tokens": position.tokens * shape.top_k * shape.hidden * element,
         "the rows that this rank's experts receive": position.tile_rows * shape.hidden * element,
         "the experts' first output": position.tile_rows * 2 * shape.expert_width * element,
         "the logits": logits * element,
         "the logits in fp32": logits * 4,
-        "unfused attention scores": gathered**2 * config.num_attention_heads // shards * element,
+        "unfused attention scores": pairs * attention.heads // shards * element,
+        "unfused attention scores in fp32": pairs * attention.heads // shards * 4,
+        "the sparse indexer's scores": pairs * attention.index_heads * 4,
     }
+
+
+def _projection_width(attention: AttentionShape) -> int:
+    keys = attention.key_heads * attention.key_size
+    output = attention.heads * attention.value_size
+    if attention.kind == "linear":
+        return sizing.total(query_and_key=2 * keys, value=output, gate=output)
+    return sizing.total(
+        query=attention.heads * attention.key_size,
+        key=keys,
+        value=attention.key_heads * attention.value_size,
+        gate=output if attention.gated else 0,
+    )
 
 
 def _advice(position: Position | None) -> list[str]:

@@ -4,7 +4,8 @@ Upstream's `_postprocess` still runs, and still calls the output layer, hooks in
 is put off until the loss asks for it. Each token's loss and gradient are stock's. A row labelled -100 gets a loss of
 zero, where stock computes one for the trainer to mask.
 
-Stands aside whenever something other than the loss reads the logits, or the head is more than a matrix product.
+Stands aside whenever something other than the loss reads the logits, the head is more than a matrix product, or its
+input and weight are cast on the way in.
 Composes with TP, with or without sequence parallelism. CP and EP do not reach the head.
 """
 
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -21,6 +23,7 @@ from megatron_memfix.kernels.linear_cross_entropy import linear_cross_entropy
 from megatron_memfix.patches import upstream
 
 PATCH = "cross_entropy"
+GPT_MODULES = (upstream.CORE_GPT, upstream.BRIDGE_GPT, upstream.SWIFT3_GPT)
 UNSUPPORTED = {
     **upstream.FSDP,
     **upstream.CUDA_GRAPHS,
@@ -39,7 +42,7 @@ class DeferredLogits:
 
 
 def install() -> None:
-    for module in (upstream.CORE_GPT, upstream.BRIDGE_GPT, upstream.SWIFT3_GPT):
+    for module in GPT_MODULES:
         uses = ("output_layer", "compute_language_model_loss")
         upstream.hook(PATCH, module, "GPTModel._postprocess", partial(_postprocess, module), uses=uses)
     layers = "megatron.core.tensor_parallel.layers"
@@ -49,6 +52,25 @@ def install() -> None:
 # The output layer of the `_postprocess` that is running, and how many of its calls are still to be left to stock.
 _head: Any = None
 _stock_calls = 0
+
+
+def defers(head: Any) -> bool:
+    """Whether this output layer's next call leaves its product to the chunked loss."""
+    return head is _head and not _stock_calls
+
+
+def is_wrapped(head: Any) -> bool:
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    return (
+        type(head).forward is not ColumnParallelLinear.forward or "forward" in vars(head) or bool(head._forward_hooks)
+    )
+
+
+def changes_logits(model: Any) -> bool:
+    """A model caps or scales its logits by overriding this method of mcore-bridge's."""
+    method = getattr(model, "_forward_output_layer", None)
+    return method is not None and method.__module__ not in GPT_MODULES
 
 
 def _postprocess(module: str, stock: Callable[..., Any], model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -68,14 +90,13 @@ def _postprocess(module: str, stock: Callable[..., Any], model: Any, args: tuple
 
 def _reason_to_stand_aside(module: str, model: Any, call: dict[str, Any]) -> str | None:
     from megatron.core.models.common.language_module.language_module import LanguageModule
-    from megatron.core.tensor_parallel import ColumnParallelLinear
 
     head, gather = model.output_layer, call.get("runtime_gather_output")
     if call.get("labels") is None or getattr(model.config, "task_type", "causal_lm") != "causal_lm":
         return "a call without token labels needs the logits"
-    if type(head).forward is not ColumnParallelLinear.forward or "forward" in vars(head) or head._forward_hooks:
+    if is_wrapped(head):
         return f"the head is wrapped or hooked ({type(head).__name__})"
-    if getattr(model, "_forward_output_layer", _postprocess).__module__ not in (module, __name__):
+    if changes_logits(model):
         return f"{type(model).__name__} changes its logits"
     if getattr(model.compute_language_model_loss, "__func__", None) is not LanguageModule.compute_language_model_loss:
         return f"{type(model).__name__} has a loss of its own"
@@ -89,7 +110,17 @@ def _reason_to_stand_aside(module: str, model: Any, call: dict[str, Any]) -> str
         return "the head is more than a matrix product"
     if module == upstream.CORE_GPT and model.config.mtp_num_layers:
         return "megatron-core's own MTP loss reads the logits"
-    return upstream.option_in_use(model.config, UNSUPPORTED)
+    return _reason_dtypes_differ(model, call["hidden_states"]) or upstream.option_in_use(model.config, UNSUPPORTED)
+
+
+def _reason_dtypes_differ(model: Any, hidden: Tensor) -> str | None:
+    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        return "left to stock under autocast, which chooses the head's dtypes"
+    tied = model.share_embeddings_and_output_weights
+    weight = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
+    if hidden.dtype != weight.dtype:
+        return f"the head's input is {hidden.dtype} and its weight is {weight.dtype}"
+    return None
 
 
 def _stock_mtp_heads(module: str, model: Any) -> int:
@@ -124,7 +155,9 @@ def _loss(stock: Callable[[Tensor, Tensor], Tensor], labels_BS: Tensor, logits: 
     report.count(PATCH)
     hidden_TD, weight_VD = logits.hidden_SBD.flatten(0, 1), logits.weight_VD
     chunk_tokens = settings.current.chunk_tokens or sizing.loss_chunk_tokens(len(weight_VD), weight_VD.element_size())
-    offload.make_room(2 * sizing.LOSS_CHUNK_BYTES + 2 * hidden_TD.nbytes)
+    offload.make_room(
+        sizing.total(logits_and_gradient=2 * sizing.LOSS_CHUNK_BYTES, rows_and_gradient=2 * hidden_TD.nbytes)
+    )
     loss_T = linear_cross_entropy(
         hidden_TD,
         weight_VD,

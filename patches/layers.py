@@ -1,61 +1,51 @@
-"""Makes room for each layer before it runs. The need comes from shapes, so the first step is as safe as any."""
+"""Makes room for each layer and head before it runs. The need comes from shapes, so the first step is safe too."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from megatron_memfix import budget, handshake, offload, out_of_memory, sizing
-from megatron_memfix.patches import segments, upstream
-from megatron_memfix.sizing import LayerShape
+from megatron_memfix.patches import segments, stock_heads, unknown_layers, upstream
+from megatron_memfix.patches.layer_shapes import layer_shape
 
-
-def layer_shape(config: Any, is_moe: bool) -> LayerShape:
-    heads = config.num_attention_heads
-    if getattr(config, "multi_latent_attention", False):
-        head = config.qk_head_dim + config.qk_pos_emb_head_dim
-        query_width, key_value_width = heads * head, heads * (head + config.v_head_dim)
-    else:
-        query_width, key_value_width = heads * config.kv_channels, 2 * config.num_query_groups * config.kv_channels
-    return LayerShape(
-        hidden=config.hidden_size,
-        query_width=query_width,
-        key_value_width=key_value_width,
-        mlp_width=(config.moe_shared_expert_intermediate_size or 0) if is_moe else config.ffn_hidden_size,
-        expert_width=config.moe_ffn_hidden_size if is_moe else 0,
-        top_k=config.moe_router_topk if is_moe else 0,
-        tensor_parallel=config.tensor_model_parallel_size,
-        sequence_parallel=config.sequence_parallel,
-        element_bytes=config.params_dtype.itemsize,
-    )
+# What the layer that is running needs, without its routed experts' rows.
+_running_bytes: int | None = None
 
 
 def tile_room(config: Any, tokens: int) -> float:
     """Bytes that one MoE tile may take in this layer's backward pass."""
     shape = layer_shape(config, is_moe=True)
-    room = (budget.headroom() + offload.leaving_bytes()) / _layers_at_once(config) - sizing.layer_bytes(shape, tokens)
+    layer_bytes = sizing.layer_bytes(shape, tokens) if _running_bytes is None else _running_bytes
+    room = (budget.headroom() + offload.leaving_bytes()) / _layers_at_once(config) - layer_bytes
     return max(room, sizing.tile_bytes(shape, sizing.SMALLEST_TILE_ROWS))
 
 
 def install() -> None:
+    stock_heads.install()
     upstream.hook((), upstream.LAYER, "TransformerLayer.__call__", _call_layer)
+    upstream.hook((), "megatron.core.ssm.mamba_layer", "MambaLayer.__call__", _call_layer, optional=True)
 
 
 def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     from megatron_memfix.patches import moe_tiles
 
+    global _running_bytes
     handshake.verify()
     hidden = kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]
     if segments.current is not None and not segments.current.recomputing:
         segments.current.last_layer = layer
-    is_moe = hasattr(layer.mlp, "token_dispatcher")
-    shape, tokens = layer_shape(layer.config, is_moe), hidden.shape[0] * hidden.shape[1]
-    out_of_memory.note_layer(layer.config, shape, tokens)
-    rows = tokens * shape.top_k
-    if is_moe and moe_tiles.takes(layer.mlp):
-        rows = min(rows, sizing.SMALLEST_TILE_ROWS)
-    offload.make_room(
-        _layers_at_once(layer.config) * (sizing.layer_bytes(shape, tokens) + sizing.tile_bytes(shape, rows))
-    )
-    return stock(*args, **kwargs)
+    is_moe = hasattr(getattr(layer, "mlp", None), "token_dispatcher")
+    shape, samples = layer_shape(layer.config, is_moe, layer), hidden.shape[1]
+    tokens = hidden.shape[0] * samples
+    layer_bytes = sizing.layer_bytes(shape, tokens, samples, unknown_layers.measurement(layer, shape))
+    out_of_memory.note_layer(layer.config, shape, tokens, samples, layer_bytes)
+    expert_bytes = sizing.least_expert_bytes(shape, tokens, tiled=is_moe and moe_tiles.takes(layer.mlp))
+    offload.make_room(_layers_at_once(layer.config) * (layer_bytes + expert_bytes))
+    outer, _running_bytes = _running_bytes, layer_bytes
+    try:
+        return unknown_layers.call(partial(stock, *args, **kwargs), layer, shape, hidden)
+    finally:
+        _running_bytes = outer
 
 
 def _layers_at_once(config: Any) -> int:

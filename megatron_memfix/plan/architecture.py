@@ -5,11 +5,14 @@ from typing import Any, Literal, NamedTuple
 
 from megatron_memfix.errors import InputError
 from megatron_memfix.job.model_config import text_config
+from megatron_memfix.sizing import AttentionShape
 
 KNOWN_TYPES = (
     *("llama", "mistral", "qwen2", "qwen3", "glm4", "glm_moe_dsa", "deepseek_v2", "deepseek_v3", "kimi"),
     *("gemma4", "gpt_oss", "internvl"),
 )
+# mcore-bridge builds these from layer classes of their own, which the budget treats as unknown.
+OWN_LAYER_TYPES = ("gemma4", "gemma4_unified", "glm4", "glm4v")
 MOST_LAYERS = 4096
 
 
@@ -25,10 +28,7 @@ class Matrix(NamedTuple):
 @dataclass(frozen=True)
 class Attention:
     matrices: tuple[Matrix, ...]
-    query_width: int
-    key_value_width: int  # keys and values together
-    kind: Literal["grouped", "latent", "linear"] = "grouped"
-    gated: bool = False
+    shape: AttentionShape
     normed: bool = False  # its queries and keys
 
 
@@ -76,8 +76,12 @@ class Architecture:
         return self.model_type.startswith(KNOWN_TYPES)
 
     @property
+    def has_plain_layers(self) -> bool:
+        return self.is_known and self.model_type not in OWN_LAYER_TYPES
+
+    @property
     def has_linear_attention(self) -> bool:
-        return any(layer.attention.kind == "linear" for layer in self.layers)
+        return any(layer.attention.shape.kind == "linear" for layer in self.layers)
 
     def mlp(self, width: int) -> tuple[Matrix, ...]:
         if not width:
@@ -168,11 +172,12 @@ def _attention(text: _Config, model_type: str, index: int) -> Attention:
     usual = "linear_attention" if (index + 1) % interval else "full_attention"
     kind = [*text.items("layer_types")[index : index + 1], usual][0]
     if kind == "linear_attention":
-        keys = text.size("linear_num_key_heads") * text.size("linear_key_head_dim")
-        value_heads = text.size("linear_num_value_heads")
-        values = value_heads * text.size("linear_value_head_dim")
+        key_heads, key_size = text.size("linear_num_key_heads"), text.size("linear_key_head_dim")
+        value_heads, value_size = text.size("linear_num_value_heads"), text.size("linear_value_head_dim")
+        keys, values = key_heads * key_size, value_heads * value_size
         inward = Matrix("in_proj", hidden, 2 * (keys + values + value_heads), "column")
-        return Attention((inward, Matrix("out_proj", values, hidden, "row")), values, 2 * keys, "linear")
+        shape = AttentionShape("linear", value_heads, key_heads, key_size, value_size)
+        return Attention((inward, Matrix("out_proj", values, hidden, "row")), shape)
     if rank := text.size("kv_lora_rank", default=0):
         plain, rotary, value = text.size("qk_nope_head_dim"), text.size("qk_rope_head_dim"), text.size("v_head_dim")
         query, query_rank = heads * (plain + rotary), text.size("q_lora_rank", default=0)
@@ -183,7 +188,17 @@ def _attention(text: _Config, model_type: str, index: int) -> Attention:
             Matrix("linear_kv_up_proj", rank, heads * (plain + value), "column"),
             Matrix("linear_proj", heads * value, hidden, "row"),
         )
-        return Attention(tuple(m for m in matrices if m.outputs), query, query + heads * value, "latent")
+        shape = AttentionShape(
+            "latent",
+            heads=heads,
+            key_heads=heads,
+            key_size=plain + rotary,
+            value_size=value,
+            latent_width=query_rank + rank + rotary,
+            index_heads=text.size("index_n_heads", default=0),
+            index_size=text.size("index_head_dim", default=0),
+        )
+        return Attention(tuple(m for m in matrices if m.outputs), shape)
     is_global = kind == "full_attention"
     size = text.size(*["global_head_dim"] * is_global, "head_dim", default=hidden // heads)
     groups = text.size(*["num_global_key_value_heads"] * is_global, "num_key_value_heads", default=heads)
@@ -192,7 +207,8 @@ def _attention(text: _Config, model_type: str, index: int) -> Attention:
     stored = key_value // 2 if is_global and text.values.get("attention_k_eq_v") else key_value
     inward = Matrix("linear_qkv", hidden, query * (1 + gated) + stored, "column")
     normed = model_type.startswith(("qwen3", "gemma")) or bool(text.values.get("use_qk_norm"))
-    return Attention((inward, Matrix("linear_proj", query, hidden, "row")), query, key_value, "grouped", gated, normed)
+    shape = AttentionShape("grouped", heads, groups, size, size, gated)
+    return Attention((inward, Matrix("linear_proj", query, hidden, "row")), shape, normed)
 
 
 def _tower(vision: _Config, model_type: str, text_hidden: int) -> Tower:

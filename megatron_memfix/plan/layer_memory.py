@@ -3,21 +3,31 @@
 Each count is of the tensors that a trace shows alive at that moment.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from megatron_memfix import sizing
 from megatron_memfix.job import Job
 from megatron_memfix.plan.architecture import Architecture, Layer
 from megatron_memfix.plan.layout import Layout
 from megatron_memfix.plan.state import Tuning
-from megatron_memfix.sizing import LayerShape
+from megatron_memfix.sizing import LayerShape, total
+from megatron_memfix.sizing.attention import DELTA_RULE_CHUNK
+from megatron_memfix.sizing.tensors import FP32_BYTES, LORA_OUTPUTS, MASK_BYTES
 
 # A step's worst pack, padded to samples x longest: eight samples, one of which fills half of it.
 REPADDED_PACKS = 4
+# Per token and expert: the fused permutation's two int32 values.
+ROW_MAP_BYTES = 8
 
 
 def repads_packs(job: Job) -> bool:
     return bool(job.flag("packing")) and job.may_predate((3, 9))
+
+
+def wraps_hugging_face_delta_net(job: Job) -> bool:
+    """Up to 4.0, swift has no other. Later releases use Megatron's own unless they are told not to."""
+    return job.version < (4, 1) or job.env.get("USE_MCORE_GDN", "1").lower() in ("0", "false")
 
 
 @dataclass(frozen=True)
@@ -61,62 +71,145 @@ class LayerMemory:
     @cached_property
     def shape(self) -> LayerShape:
         """As the runtime budget sees this layer."""
-        model, layout, attention = self.model, self.layout, self.layer.attention
-        widths = attention.query_width, attention.key_value_width
+        model, layout, attention = self.model, self.layout, self.layer.attention.shape
+        is_moe, element = self.layer.is_moe, self.tuning.element
+        wrapped = model.has_linear_attention and wraps_hugging_face_delta_net(self.job)
         if attention.kind == "linear":
-            widths = model.heads * model.head_size, 2 * model.key_value_heads * model.head_size
-        experts = (model.expert_width, model.top_k) if self.layer.is_moe else (0, 0)
+            attention = replace(attention, replicated=wrapped)
+        else:
+            unfused = sizing.runs_unfused(self.job.flag("attention_backend"), attention.key_size, element)
+            attention = replace(attention, unfused=unfused)
         return LayerShape(
-            model.hidden,
-            *widths,
-            self.layer.mlp_width,
-            *experts,
-            layout.tp,
-            layout.sequence_parallel,
-            self.tuning.element,
+            hidden=model.hidden,
+            attention=attention,
+            mlp_width=self.layer.mlp_width,
+            experts=model.experts if is_moe else 0,
+            expert_width=model.expert_width if is_moe else 0,
+            top_k=model.top_k if is_moe else 0,
+            tensor_parallel=layout.tp,
+            sequence_parallel=layout.sequence_parallel,
+            context_parallel=layout.cp,
+            expert_tensor_parallel=layout.etp if is_moe else 1,
+            element_bytes=element,
+            known=model.has_plain_layers and not wrapped,
         )
+
+    @cached_property
+    def budgeted(self) -> int:
+        """The runtime budget's estimate of this layer in the first step."""
+        return sizing.layer_bytes(self.shape, int(self.tokens), self.job.flag("micro_batch_size"))
 
     def _sharded(self, width: float) -> float:
         return self.gathered_tokens * width / self.layout.tp * self.tuning.element
 
+    def _fp32(self, size: float) -> float:
+        return size * FP32_BYTES / self.tuning.element
+
     def _input_copies(self, name: str, held_anyway: bool = False) -> float:
-        """Of a matrix's input. Dropout keeps its output and a mask of one byte an element."""
+        """How many copies of its input a matrix leaves for backward. Its producer may hold one anyway."""
         tuning = self.tuning
         if tuning.adapts(name) and tuning.dropout:
-            return held_anyway + 1 + 1 / tuning.element
-        quantised = 0.5 if self.job.flag("fp8_format") and not tuning.lora else 1
-        return 1 if held_anyway else quantised * (tuning.adapts(name) or tuning.trains(name))
+            return total(input=1 if held_anyway else 0, dropout_output=1, dropout_mask=MASK_BYTES / tuning.element)
+        if held_anyway:
+            return 1
+        if not tuning.adapts(name) and not tuning.trains(name):
+            return 0
+        return 0.5 if self.job.flag("fp8_format") and not tuning.lora else 1
 
     def _normed_input(self, name: str) -> float:
         """A norm keeps its input, and hands an adapter an output that it keeps too."""
         return self.hidden * (1 + self._input_copies(name, held_anyway=self.tuning.adapts(name)))
 
     def _outputs(self, name: str) -> int:
-        """An adapter's result, that result scaled, and the base matrix's are alive together."""
-        return 3 if self.tuning.adapts(name) else 1
+        return LORA_OUTPUTS if self.tuning.adapts(name) else 1
+
+    @cached_property
+    def _heads(self) -> tuple[float, float, float, float]:
+        """One copy each of Q, K, V and attention's output."""
+        shape = self.layer.attention.shape
+        if shape.kind == "linear":
+            padding = REPADDED_PACKS if repads_packs(self.job) else 1
+            key = padding * self._sharded(shape.key_heads * shape.key_size)
+            value = padding * self._sharded(shape.heads * shape.value_size)
+            return key, key, value, value
+        query = self._sharded(shape.heads * shape.key_size)  # packing pads MLA's output to this width
+        key, value = (self._sharded(shape.key_heads * size) for size in (shape.key_size, shape.value_size))
+        return query, key, value, query
 
     @cached_property
     def attention_kept(self) -> float:
-        attention = self.layer.attention
-        query, key_value = attention.query_width, attention.key_value_width
-        inward, outward = attention.matrices[0].name, attention.matrices[-1].name
-        if attention.kind == "linear":  # it gathers the sequence before its norm
-            width = 3 * key_value + (8 + self._input_copies(outward)) * query
-            padding = REPADDED_PACKS if repads_packs(self.job) else 1
-            return self._normed_input(inward) * self.gathered / self.hidden + padding * self._sharded(width)
-        width = self._input_copies(outward, held_anyway=True) * query
-        if attention.kind == "latent":
-            width += query + 1.5 * key_value
+        attention, (query, key, value, output) = self.layer.attention, self._heads
+        shape, inward, outward = attention.shape, attention.matrices[0].name, attention.matrices[-1].name
+        if shape.kind == "linear":
+            return self._delta_rule_kept + self._gated_norm_kept + self._input_copies(outward) * output
+        if shape.kind == "latent":
+            inputs = total(query=query, key_and_value=key + value, up_projection=(key + value) / 2)
         else:
-            turned = query + key_value / 2
-            width += query + key_value + turned * (1 + attention.normed) + 4 * query * attention.gated
-        angles = 4 * self.gathered_tokens * self.model.head_size * self.tuning.element
-        scores = self._sharded(self.model.heads * self.job.length) * (
-            self.job.flag("attention_backend") in ("unfused", "local")
+            inputs = total(
+                projection=query + key + value,
+                norm_inputs=query + key if attention.normed else 0,
+                rotated=query + key,
+                gate_and_its_sigmoid=2 * output + self._fp32(output) if shape.gated else 0,
+            )
+        keeps_scores = self.shape.attention.unfused and "core_attn" not in self.recomputed
+        return total(
+            layer_input=self._normed_input(inward),
+            inputs=inputs,
+            rotary_cosines_and_sines=2 * 2 * self.gathered_tokens * self.model.head_size * self.tuning.element,
+            scores=self._sharded(shape.heads * self.job.length) if keeps_scores else 0,
+            output=self._input_copies(outward, held_anyway=True) * output,
         )
-        return (
-            self._normed_input(inward) + self._sharded(width) + angles + scores * ("core_attn" not in self.recomputed)
+
+    @cached_property
+    def _delta_rule_kept(self) -> float:
+        """Of a gated delta net, up to and with its kernel. It gathers the sequence before its norm."""
+        shape, (query, key, value, _) = self.layer.attention.shape, self._heads
+        return total(
+            layer_input=self._normed_input("in_proj") * self.gathered / self.hidden,
+            convolution_input=query + key + value,
+            l2_normed=query + key,
+            repeated=(query + key) * shape.heads / shape.key_heads if shape.heads > shape.key_heads else 0,
+            value=value,
+            chunk_inverses=value * DELTA_RULE_CHUNK / shape.value_size,
         )
+
+    @cached_property
+    def _gated_norm_kept(self) -> float:
+        output = self._heads[-1]
+        return total(norm_input_and_output=2 * output, gate_and_its_silu=2 * self._fp32(output))
+
+    def _attention_moments(self) -> list[float]:
+        """The candidates for attention's worst moment, each with all that it keeps then."""
+        shape, (query, key, value, output) = self.layer.attention.shape, self._heads
+        if shape.kind == "linear":
+            repeated_key = key * shape.heads / shape.key_heads
+            norm_backward = total(
+                kept=self._gated_norm_kept,
+                product_gradient=self._fp32(output),
+                factor_gradients=2 * self._fp32(output),
+                cast=output,
+            )
+            rule_backward = total(
+                gate_and_output_gradients=2 * output,
+                w_and_u=repeated_key + value,
+                chunk_states_and_their_gradients=2 * value * shape.key_size / DELTA_RULE_CHUNK,
+                new_value_and_its_gradient=2 * value,
+                input_gradients=2 * repeated_key + value,
+            )
+            return [self._delta_rule_kept + self.hidden + moment for moment in (norm_backward, rule_backward)]
+        steps, key_value = self.layout.cp, key + value
+        flash_backward = total(
+            output_gradient=output,
+            input_gradients=query + key_value,
+            query_gradient_accumulator=self._fp32(query),
+            key_and_value_gradients_per_query_head=2 * query,
+            ring_buffers=2 * 2 * key_value if steps > 1 else 0,
+            one_ring_steps_gradients=query + key_value if steps > 1 else 0,
+        )
+        ring_forward = steps * (key_value + output)
+        index_scores = shape.index_heads * self.gathered_tokens * self.job.length * FP32_BYTES
+        indexer = total(scores=index_scores, rectified_scores=index_scores)
+        return [self.attention_kept + self.hidden + moment for moment in (flash_backward, ring_forward, indexer)]
 
     @cached_property
     def mlp_kept(self) -> float:
@@ -135,7 +228,9 @@ class LayerMemory:
     @cached_property
     def routing_kept(self) -> float:
         """The router's scores and maps, which stock's dispatcher also holds on to between steps."""
-        return self.tokens * self.model.experts * (13 if self.job.flag("moe_permute_fusion") else 5) * self.layer.is_moe
+        row_map = ROW_MAP_BYTES if self.job.flag("moe_permute_fusion") else 0
+        each = total(probabilities=FP32_BYTES, routing_map=MASK_BYTES, row_map=row_map)
+        return self.tokens * self.shape.experts * each
 
     @cached_property
     def whole(self) -> Use:
@@ -151,11 +246,8 @@ class LayerMemory:
 
     def worst(self, tile_rows: float | None = None) -> Use:
         """The layer's worst moment with a graph: stock's, or with tiles of that many received rows."""
-        attention, before = self.layer.attention, self.attention_kept
-        query, key_value = self._sharded(attention.query_width), self._sharded(attention.key_value_width)
-        ring = (self.layout.cp > 1) * (query + 5 * key_value)
-        moments = [Use(before + 6 * query + key_value + ring + self.hidden)]
-        before += self.mlp_kept
+        moments = [Use(moment) for moment in self._attention_moments()]
+        before = self.attention_kept + self.mlp_kept
         if width := self._sharded(self.layer.mlp_width):
             rest = before - width * self._input_copies("linear_fc2")
             gathered = self.gathered * (1 + (self.layout.sequence_parallel and self.tuning.trains("linear_fc1")))
@@ -172,11 +264,12 @@ class LayerMemory:
 
     def _stock_experts(self) -> float:
         row = self.model.hidden * self.tuning.element
-        arrivals = (self.layout.ep > 1) + (self.layout.etp > 1) + self.sorts
-        outputs = max(self._outputs("linear_fc2"), 1 + self.sorts)
-        kept_as_is = min(self._input_copies("linear_fc1"), 1) * (not self.tuning.dropout)
-        computing = self.sent_rows + self.rows * (arrivals + outputs - kept_as_is)
-        combining = 2 * self.sent_rows + self.rows * (1 + (self.layout.ep > 1) - (not self.sorts) * kept_as_is)
+        exchanged, gathered, sorted_ = (int(step) for step in (self.layout.ep > 1, self.layout.etp > 1, self.sorts))
+        outputs = max(self._outputs("linear_fc2"), 1 + sorted_)
+        # Without dropout, the last copy to arrive is the one that the first matrix keeps.
+        already_kept = 0 if self.tuning.dropout else min(self._input_copies("linear_fc1"), 1)
+        computing = self.sent_rows + self.rows * (exchanged + gathered + sorted_ + outputs - already_kept)
+        combining = 2 * self.sent_rows + self.rows * (1 + exchanged - (0 if self.sorts else already_kept))
         return self.experts_kept(self.rows) + row * max(computing, combining)
 
     def _tile(self, rows: float) -> float:

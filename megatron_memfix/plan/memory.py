@@ -14,6 +14,8 @@ from megatron_memfix.plan.layout import Layout, stage_sizes
 from megatron_memfix.plan.result import Memory
 from megatron_memfix.plan.state import State, Tuning, parameters, shard_vocabulary
 from megatron_memfix.sizing import GIB
+from megatron_memfix.sizing.logits import Loss
+from megatron_memfix.sizing.tensors import FP32_BYTES
 
 # Bytes a logit at the loss's worst moment. Compiled, the fused loss edits a copy of its fp32 softmax.
 LOGIT_BYTES = {"native": 10, "te": 2, "unfused": 6}
@@ -174,13 +176,19 @@ class Stage:
 
     def _need(self, layer: LayerMemory) -> float:
         """The room that the runtime makes before a layer."""
-        rows = min(layer.sent_rows, sizing.SMALLEST_TILE_ROWS) if "moe_tiles" in self.active else layer.sent_rows
-        return self.at_once * (
-            sizing.layer_bytes(layer.shape, int(layer.tokens)) + sizing.tile_bytes(layer.shape, int(rows))
-        )
+        experts = sizing.least_expert_bytes(layer.shape, int(layer.tokens), tiled="moe_tiles" in self.active)
+        return self.at_once * (layer.budgeted + experts)
+
+    def _head_need(self) -> float:
+        """The room that it makes before the last head that is left to stock, with what the earlier ones saved."""
+        if not self.is_last or "cross_entropy" in self.active or not self._has_logits():
+            return 0
+        each = sizing.logit_bytes(self._loss_kind(), self.tuning.element, altered=self.model.capped_logits)
+        return self._stock_logits(each) + 2 * self.sample.gathered  # the head's input and its gradient
 
     def _after_offload(self, every: Kept) -> Kept:
-        short = sum(self.resident.values()) + every.total + max(map(self._need, self.layers)) - self.usable
+        need = max(self._head_need(), *map(self._need, self.layers))
+        short = sum(self.resident.values()) + every.total + need - self.usable
         pinnable, hidden = self.pinnable, self.sample.hidden
         inputs = min(max(short, 0), every.inputs, pinnable) * ("checkpoint_offload" in self.active)
         tiled = any(self._tile_rows(layer, every.total) < layer.rows for layer in self.layers)
@@ -203,7 +211,7 @@ class Stage:
             share = self.chunk_tokens / layer.tokens
         else:
             headroom = self.usable - sum(self.resident.values()) - kept - 2 * layer.hidden
-            room = headroom / self.at_once - sizing.layer_bytes(shape, int(layer.tokens))
+            room = headroom / self.at_once - layer.budgeted
             cost = layer.rows * sizing.received_row_bytes(shape) + layer.sent_rows * sizing.sent_row_bytes(shape)
             share = max(room, sizing.tile_bytes(shape, sizing.SMALLEST_TILE_ROWS)) / cost
         return layer.rows * min(max(int(share * sizing.TILE_BLOCKS), 1) / sizing.TILE_BLOCKS, 1)
@@ -241,17 +249,27 @@ class Stage:
 
     def _logits(self) -> float:
         job, sample = self.job, self.sample
-        if job.flag("task_type") not in (None, "causal_lm"):
+        if not self._has_logits():
             return 0
         vocabulary, element = shard_vocabulary(self.model, self.layout), self.tuning.element
         if "cross_entropy" in self.active:
             labelled = sample.gathered_tokens * (1 - job.video_share)
             rows = min(self.chunk_tokens or sizing.loss_chunk_tokens(vocabulary, element), labelled)
             return (rows * vocabulary * element + sample.hidden) * (1 + self.mtp)
-        fused = job.flag("cross_entropy_fusion_impl") or "te"  # what swift 4.0 to 4.2 choose
-        kind = fused if job.flag("cross_entropy_loss_fusion") else "unfused"
-        each = LOGIT_BYTES.get(kind, LOGIT_BYTES["native"]) + 2 * element * self.model.capped_logits
-        return sample.gathered_tokens * vocabulary * (each + min(each, 4) * self.mtp)
+        soft_cap = 2 * element if self.model.capped_logits else 0
+        return self._stock_logits(LOGIT_BYTES[self._loss_kind()] + soft_cap)
+
+    def _has_logits(self) -> bool:
+        return self.job.flag("task_type") in (None, "causal_lm")
+
+    def _loss_kind(self) -> Loss:
+        implementation = self.job.flag("cross_entropy_fusion_impl") or "te"  # what swift 4.0 to 4.2 choose
+        return sizing.loss_kind(self.job.flag("cross_entropy_loss_fusion"), implementation)
+
+    def _stock_logits(self, bytes_per_logit: int) -> float:
+        """Each MTP head has saved at most its fp32 softmax by then."""
+        logits = self.sample.gathered_tokens * shard_vocabulary(self.model, self.layout)
+        return logits * (bytes_per_logit + min(bytes_per_logit, FP32_BYTES) * self.mtp)
 
     def _terms(self, kept: Kept, working: Use) -> Terms:
         use = kept.graphs + working

@@ -1,4 +1,7 @@
-"""The three kernels of flash-linear-attention that Megatron's gated delta net calls. Each keeps only its inputs."""
+"""The three kernels of flash-linear-attention that Megatron's gated delta net calls.
+
+On the tracer's device they allocate what fla-core 0.6.2 does. Elsewhere each keeps only its inputs.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +36,38 @@ class _Fused(torch.autograd.Function):
             return None, *torch.autograd.grad(ctx.compute(*leaves), leaves, grad)
 
 
+class _TracedDeltaRule(torch.autograd.Function):
+    """The buffers of `chunk_gated_delta_rule_fwd` and `chunk_gated_delta_rule_bwd`, under fla's names for them."""
+
+    CHUNK = 64
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        A = k.new_empty(*v.shape[:-1], _TracedDeltaRule.CHUNK)
+        ctx.save_for_backward(q, k, v, g, beta, A)
+        _held = _TracedDeltaRule.intermediates(k, v)
+        return v.new_empty(v.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        q, k, v, g, beta, _ = ctx.saved_tensors
+        held = _TracedDeltaRule.intermediates(k, v)
+        held |= {"dh": torch.empty_like(held["h"]), "dv": torch.empty_like(held["v_new"])}
+        return tuple(tensor.new_empty(tensor.shape) for tensor in (q, k, v, g, beta))
+
+    @staticmethod
+    def intermediates(k_BTHK: Tensor, v_BTHV: Tensor) -> dict[str, Tensor]:
+        """Both passes make these, and hold them until they return."""
+        batch, tokens, heads, value_size = v_BTHV.shape
+        chunks, key_size = -(-tokens // _TracedDeltaRule.CHUNK), k_BTHK.shape[-1]
+        return {
+            "w": k_BTHK.new_empty(batch, tokens, heads, key_size),
+            "u": v_BTHV.new_empty(v_BTHV.shape),
+            "h": k_BTHK.new_empty(batch, chunks, heads, key_size, value_size),
+            "v_new": v_BTHV.new_empty(v_BTHV.shape),
+        }
+
+
 def _samples(cu_seqlens: Tensor | None, length: int) -> list[slice]:
     return [slice(*bounds) for bounds in pairwise([0, length] if cu_seqlens is None else cu_seqlens.tolist())]
 
@@ -55,6 +90,8 @@ def chunk_gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Any = None, **options: Any
 ) -> tuple:
     refuse(**{name: value is not None and value is not False for name, value in options.items()})
+    if v.is_meta:
+        return _TracedDeltaRule.apply(q, k, v, g, beta), None
     return _Fused.apply(partial(_delta_rule, cu_seqlens), v, q, k, g, beta), None
 
 

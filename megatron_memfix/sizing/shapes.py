@@ -1,0 +1,57 @@
+"""All that the sizing knows about a layer. The runtime reads it from Megatron's modules, and a plan from a config."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# FlashAttention's limit. cuDNN's is no higher in training.
+LARGEST_FUSED_HEAD = 256
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """Heads and widths before tensor parallelism.
+
+    A gated delta net is of the kind "linear". Its `heads` are its value heads, and its `key_heads` those of Q and K.
+    """
+
+    kind: Literal["grouped", "latent", "linear"]
+    heads: int
+    key_heads: int
+    key_size: int  # of one head of Q or K
+    value_size: int
+    gated: bool = False  # a sigmoid gate multiplies softmax attention's output
+    latent_width: int = 0  # MLA's compressed query, key and value together
+    index_heads: int = 0  # of the indexer that picks each query's keys in sparse attention (DSA)
+    index_size: int = 0
+    unfused: bool = False  # the [heads, queries, keys] scores exist in memory
+    replicated: bool = False  # every TP rank computes all heads
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """A transformer layer's widths before tensor parallelism, and how it is divided."""
+
+    hidden: int
+    attention: AttentionShape
+    mlp_width: int  # of the dense MLP, or in an MoE layer of the shared expert
+    experts: int  # this and the next two are 0 in a dense layer
+    expert_width: int
+    top_k: int
+    tensor_parallel: int
+    sequence_parallel: bool
+    context_parallel: int
+    expert_tensor_parallel: int
+    element_bytes: int
+    residual_streams: int = 1  # more under hyper-connections
+    known: bool = True  # False if the layer runs code whose tensors nobody has counted
+
+    def gathered_tokens(self, tokens: int) -> int:
+        """The rows that attention and the MLP see, when this rank holds `tokens` rows of the residual stream."""
+        return tokens * self.tensor_parallel if self.sequence_parallel else tokens
+
+
+def runs_unfused(backend: str, head_size: int, element_bytes: int) -> bool:
+    """Left to choose, Transformer Engine falls back to unfused attention where no fused kernel applies."""
+    if backend == "auto":
+        return element_bytes > 2 or head_size > LARGEST_FUSED_HEAD
+    return backend in ("unfused", "local")

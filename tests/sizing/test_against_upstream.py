@@ -1,0 +1,60 @@
+"""The sizing against the real `megatron sft`: the shapes that it reads, and the traced peak that it allows."""
+
+import json
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks.plan_accuracy import EP, FULL, LORA, read_job
+from megatron_memfix import settings
+from megatron_memfix.job.flags import to_words
+from megatron_memfix.parity import launch
+from megatron_memfix.parity.hooks import wrap
+from megatron_memfix.parity.launch import Run
+from megatron_memfix.plan import architecture, memory
+from megatron_memfix.plan.layer_memory import LayerMemory
+from megatron_memfix.plan.layout import Layout
+from megatron_memfix.sizing import GIB
+from megatron_memfix.trace import command as trace
+from tests.parity import plugins, warm
+
+pytestmark = pytest.mark.slow
+
+
+def record_shapes():
+    def note_layer(stock, _, args, kwargs):
+        with (Path(os.environ[launch.RUN_FILE]).parent / "shapes").open("a") as file:
+            print(args[1], file=file)
+        return stock(*args, **kwargs)
+
+    wrap("megatron_memfix.out_of_memory", "note_layer", note_layer)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3", "qwen2_tied"])
+def test_the_runtime_and_the_plan_build_the_same_shapes(family, tiny, tmp_path):
+    run = Run(tiny(family, "text") | {"train_iters": 1}, 1, plugins=plugins.named(record_shapes)).patched()
+    folder = warm.execute(run, tmp_path / "run")
+    used = json.loads(next(folder.rglob("args.json")).read_text())
+    flags = {"model": run.flags["model"], "attention_backend": used["attention_backend"], "torch_dtype": "float32"}
+    job = read_job(["--gpus", "1", "--", *to_words(flags)])
+    model = architecture.read(job.config)
+    planned = {str(LayerMemory(job, model, Layout.of(job), layer).shape) for layer in model.layers}
+    assert set((folder / "shapes").read_text().splitlines()) == planned
+    assert all("known=True" in shape for shape in planned)
+
+
+@pytest.mark.extended
+def test_linear_attention_traces_within_its_budget():
+    """Four layers of Qwen3.5-35B-A3B, with a budget that leaves room for one of them and no more."""
+    options = "--gpus 8 --max-length 262144 --video-share 0"
+    job = read_job(shlex.split(f"{options} -- --model Qwen3.5-35B-A3B {LORA} {EP} 8 {FULL} --moe_permute_fusion true"))
+    text = job.config["text_config"] | {"num_hidden_layers": 4}
+    text["layer_types"] = text["layer_types"][:4]
+    job = replace(job, config=job.config | {"text_config": text}, env={settings.GPU_GIB: "62"})
+    (traced,) = trace.run_side(job, patched=True)
+    assert traced.peak / GIB <= 52
+    planned = memory.estimate(job, architecture.read(job.config), patched=True)
+    assert planned.peak_gib == pytest.approx(traced.peak / GIB, rel=0.05)

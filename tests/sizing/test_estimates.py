@@ -1,0 +1,116 @@
+"""The budget's estimates against the planner's, which traces keep honest."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.plan_accuracy import CP, EP, FULL, LORA, TP, read_job
+from megatron_memfix import sizing
+from megatron_memfix.job.model_config import BUNDLED
+from megatron_memfix.plan import architecture, memory
+from megatron_memfix.plan.layer_memory import LayerMemory
+from megatron_memfix.plan.layout import Layout
+from megatron_memfix.sizing import GIB, Measurement
+
+MODELS = sorted(file.stem for file in BUNDLED.glob("*.json"))
+SP = "--sequence_parallel true"
+LAYOUTS = [
+    "",
+    f"{TP} 2",
+    f"{TP} 2 {SP} --moe_permute_fusion true",
+    f"{TP} 8 {SP}",
+    f"{TP} 2 {SP} --expert_tensor_parallel_size 2",
+    f"{CP} 2",
+    f"{TP} 2 {SP} {CP} 16",
+    "--attention_backend unfused --padding_free false --micro_batch_size 4",
+    "--torch_dtype float32",
+]
+TUNERS = ["--tuner_type full", f"{LORA} --lora_dropout 0", f"{LORA} --lora_dropout 0.05"]
+
+
+def job_of(model, flags="", options="--gpus 64 --max-length 65536"):
+    return read_job(shlex.split(f"{options} -- --model {model} {FULL} {flags}"))
+
+
+def layers_of(job):
+    """One of each kind."""
+    model = architecture.read(job.config)
+    layout = replace(Layout.of(job), ep=min(model.experts, 8) or 1)
+    return [LayerMemory(job, model, layout, layer) for layer in dict.fromkeys(model.layers)]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_budget_is_at_least_the_plan(model):
+    for flags in (f"{layout} {tuner}" for layout in LAYOUTS for tuner in TUNERS):
+        for layer in layers_of(job_of(model, flags)):
+            # Without the margin for unknown layers, which a measurement may take away.
+            shape, tokens = replace(layer.shape, known=True), int(layer.tokens)
+            budgeted = sizing.layer_bytes(shape, tokens, layer.job.flag("micro_batch_size"))
+            assert budgeted >= layer.worst(0).total, flags
+            assert budgeted + sizing.tile_bytes(shape, int(layer.rows)) >= layer.worst(layer.rows).total, flags
+            assert budgeted + sizing.least_expert_bytes(shape, tokens, tiled=False) >= layer.worst().total, flags
+
+
+@pytest.mark.parametrize("model", [model for model in MODELS if model != "GLM-5"])  # a plan omits DSA's saved scores
+def test_the_budget_is_under_twice_the_plan_of_the_job_that_it_assumes(model):
+    for layer in layers_of(job_of(model, TUNERS[-1])):
+        assert sizing.layer_bytes(replace(layer.shape, known=True), int(layer.tokens)) < 2 * layer.worst(0).total
+
+
+def test_sparse_attention_has_room_for_two_copies_of_the_indexers_scores():
+    for layer in layers_of(job_of("GLM-5", f"{TP} 8 {SP}", "--gpus 64 --max-length 32768")):
+        assert layer.budgeted > layer.worst(0).total > 2 * 32 * 32768**2 * 4
+
+
+@pytest.mark.parametrize("loss", memory.LOGIT_BYTES)
+def test_the_budget_for_a_logit_is_at_least_the_plans(loss):
+    assert sizing.logit_bytes(loss, element_bytes=2, altered=False) >= memory.LOGIT_BYTES[loss]
+
+
+def test_a_plan_offloads_for_logits_that_are_left_to_stock():
+    job = job_of("Qwen3-32B", f"{LORA} {TP} 4 {SP} --cross_entropy_fusion_impl native", "--gpus 8 --max-length 114688")
+    model = architecture.read(job.config)
+    chunked = memory.estimate(job, model, patched=True)
+    stock_head = memory.estimate(replace(job, env={"MEGATRON_MEMFIX_SKIP": "cross_entropy"}), model, patched=True)
+    assert stock_head.host_gib > chunked.host_gib and stock_head.peak_gib < 68
+
+
+def test_linear_attention_is_planned_under_the_default_budget():
+    job = job_of("Qwen3.5-35B-A3B", f"{LORA} {EP} 8", "--gpus 8 --max-length 262144 --video-share 0")
+    assert memory.estimate(job, architecture.read(job.config), patched=True).peak_gib < 68
+
+
+TOKENS = 65536
+KNOWN = layers_of(job_of("Qwen3-8B"))[0].shape
+COUNTED = sizing.layer_bytes(KNOWN, TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("measured", "tokens", "factor"),
+    [
+        (None, TOKENS, 2),
+        (Measurement(TOKENS, 5 * COUNTED, 5 * COUNTED), TOKENS, 5),
+        (Measurement(TOKENS, 5 * COUNTED), TOKENS // 2, 5),
+        (Measurement(TOKENS, 5 * COUNTED), 4 * TOKENS, 5),
+        (Measurement(TOKENS, 0, 1.5 * COUNTED), TOKENS, 1.5),
+        (Measurement(TOKENS, 0, 1.5 * COUNTED), 2 * TOKENS, 2),
+        (Measurement(TOKENS, 0, 9 * COUNTED), TOKENS, 2),
+        (Measurement(TOKENS, 0, 0), TOKENS, 1),
+        (Measurement(16, GIB // 8, GIB // 8, fixed=GIB // 8), TOKENS, 2),
+    ],
+    ids=[
+        "unmeasured",
+        "raised",
+        "raised for a shorter call",
+        "raised for a longer call",
+        "lowered",
+        "not lowered for a longer call",
+        "a loose bound changes nothing",
+        "never below the counted tensors",
+        "a workspace is not scaled",
+    ],
+)
+def test_an_unknown_layers_estimate(measured, tokens, factor):
+    estimate = sizing.layer_bytes(replace(KNOWN, known=False), tokens, measured=measured)
+    assert estimate == pytest.approx(factor * sizing.layer_bytes(KNOWN, tokens))
