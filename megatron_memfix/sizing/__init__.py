@@ -35,6 +35,8 @@ GIB = 2**30
 MARGIN = 0.10
 # The rest is for data loaders, the page cache and an offloaded optimizer.
 HOST_SHARE = 0.5
+# Pinning stops while this share of the host's memory is still available, for a longer batch or a save.
+HOST_RESERVE = 0.05
 
 # A rank's tokens are counted in this many blocks, and a tile is a run of blocks.
 TILE_BLOCKS = 256
