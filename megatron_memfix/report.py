@@ -1,8 +1,10 @@
 """What each patch did on this rank, and how the ranks' accounts merge into the table and memfix.json."""
 
+import contextlib
 import json
 import logging
 import os
+import re
 import textwrap
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
@@ -99,7 +101,9 @@ def table(summary: dict[str, Any]) -> str:
 
 
 def ranks_per_node() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    """From torchrun, or else from srun, which writes uneven nodes as `8(x2),4`."""
+    text = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    return max([1, *map(int, re.findall(r"(?:^|,)(\d+)", text))])
 
 
 def _own_account() -> Account:
@@ -146,6 +150,8 @@ def _write(summary: dict[str, Any], path: Path) -> None:
         draft.write_text(json.dumps(summary, indent=2) + "\n")
         draft.replace(path)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
         if path not in _unwritable:
             logger.warning("megatron-memfix: cannot write %s (%s). Training goes on without it.", path, error)
         _unwritable.add(path)
