@@ -1,16 +1,11 @@
 """How much device and host memory this rank may still take. Nothing here waits for the device."""
 
 import math
-from functools import cache
-from pathlib import Path
 
-import psutil
 import torch
 
-from megatron_memfix import report, settings, sizing
+from megatron_memfix import host_memory, report, settings, sizing
 from megatron_memfix.sizing import GIB
-
-CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def headroom() -> float:
@@ -36,14 +31,14 @@ def _headroom(limit_bytes: float) -> float:
 def node_host_bytes() -> float:
     """Pinned memory that all the ranks of this node may take."""
     gib = settings.current.host_gib
-    return sizing.HOST_SHARE * _installed_host_bytes() if gib is None else gib * GIB
+    return sizing.HOST_SHARE * host_memory.limit_bytes() if gib is None else gib * GIB
 
 
 def rank_host_bytes() -> float:
     return node_host_bytes() / report.ranks_per_node()
 
 
-@cache
-def _installed_host_bytes() -> int:
-    limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+def spare_host_bytes() -> float:
+    """What this rank may pin at this moment, if all the ranks of its node do the same at once."""
+    spare = host_memory.available_bytes() - sizing.HOST_RESERVE * host_memory.limit_bytes()
+    return spare / report.ranks_per_node()

@@ -1,7 +1,8 @@
 """Moves tensors that autograd has saved to pinned host memory when the device runs short, and back ahead of their use.
 
-`offer` only registers tensors. `make_room` moves the oldest, which backward needs last, so a job that fits copies
-nothing. Whole storages move as bytes, so views come back with their offsets and strides, bit for bit.
+`offer` only registers tensors, so a job that fits copies nothing. `make_room` moves those that backward needs last:
+the first layers of the micro-batch whose turn is furthest off. Whole storages move as bytes, so views come back with
+their offsets and strides, bit for bit.
 
 Every copy runs on one side stream, in order, so a page may be reused as soon as its last copy is queued. Device
 memory always belongs to the stream that computes, which waits for a copy before it reads that memory or frees it.
@@ -9,10 +10,12 @@ memory always belongs to the stream that computes, which waits for a copy before
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import weakref
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -36,20 +39,29 @@ class PinnedPool:
 
     def take(self, size: int) -> list[Tensor]:
         count = -(-size // PAGE_BYTES)
-        missing = count - len(self.free)
-        if missing > 0 and self.pinned_bytes + missing * PAGE_BYTES > budget.rank_host_bytes():
-            raise HostFull(
-                f"the host budget of {budget.node_host_bytes() / GIB:.4g} GiB a node is spent, so the rest stays on "
-                f"the device (raise {settings.HOST_GIB} if the node has more)"
-            )
+        if count > len(self.free):
+            self._check_room((count - len(self.free)) * PAGE_BYTES)
         while len(self.free) < count:
             self.free.append(self._pin_page())
         return [self.free.pop() for _ in range(count)]
 
+    def _check_room(self, size: int) -> None:
+        if self.pinned_bytes + size > budget.rank_host_bytes():
+            raise HostFull(
+                f"the host budget of {budget.node_host_bytes() / GIB:.4g} GiB per node is spent, so the rest stays on "
+                f"the device (raise {settings.HOST_GIB} if the node has more)"
+            )
+        # Pinning too much raises no error: the kernel kills a process instead.
+        if size > budget.spare_host_bytes():
+            raise HostFull(
+                "the host has too little memory available, so the rest stays on the device "
+                "(use fewer data-loader workers, or give the job more memory)"
+            )
+
     def _pin_page(self) -> Tensor:
         if self.refusal is None:
             try:
-                page = torch.empty(PAGE_BYTES, dtype=torch.uint8, device="cpu").pin_memory()
+                page = torch.empty(PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
             except RuntimeError as error:
                 cause = str(error).partition("\n")[0]
                 self.refusal = f"no more host memory could be pinned ({cause}), so the rest stays on the device"
@@ -69,6 +81,10 @@ class Buffer:
         self.pool, self.stream = pool, torch.cuda.current_stream()
         self.device, self.size = tensor.device, tensor.untyped_storage().nbytes()
         self.bytes: Tensor | None = torch.empty(0, dtype=torch.uint8, device=self.device).set_(tensor.untyped_storage())
+
+    @property
+    def can_leave(self) -> bool:
+        return self.size > 0 and not self.pages
 
     def start_leaving(self) -> None:
         self.pages = self.pool.take(self.size)
@@ -120,10 +136,12 @@ class Buffer:
 class Group:
     """The buffers that one layer's backward needs. Only autograd keeps them alive, and each one keeps the group."""
 
-    def __init__(self, patch: str, earlier: weakref.ref[Group] | None) -> None:
-        self.patch, self.earlier = patch, earlier
+    def __init__(self, patch: str) -> None:
+        self.patch, self.layer_room = patch, _latest_room
+        # Backward takes micro-batches in turn, and the layers of each from last to first.
+        self.order = _turn, -next(_offers)
         self.buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
-        self.needed = False
+        self.fetched = self.unpacked = False
 
     def pack(self, tensor: Tensor) -> tuple:
         key = id(tensor.untyped_storage())
@@ -131,58 +149,87 @@ class Group:
         return buffer, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def unpack(self, packed: tuple) -> Tensor:
-        self.fetch()
-        if self.earlier is not None and (earlier := self.earlier()) is not None:
-            earlier.fetch()
+        if not self.unpacked:
+            self.unpacked = True
+            self.fetch()
+            if later := [group for group in _groups if group.order > self.order]:
+                min(later, key=attrgetter("order")).fetch()
         buffer, dtype, layout = packed
         return buffer.view(dtype, layout)
 
     def fetch(self) -> None:
-        if not self.needed:
-            self.needed = True
-            for buffer in reversed(list(self.buffers.values())):
-                buffer.start_returning()
+        if self.fetched:
+            return
+        self.fetched = True
+        _staying.discard(self)
+        buffers = list(self.buffers.values())
+        _leaving.difference_update(buffers)
+        if away := sum(buffer.size for buffer in buffers if buffer.bytes is None):
+            # In a pipeline, later micro-batches have filled the room that this layer had in its forward pass.
+            _evict(away + self.layer_room)
+        for buffer in reversed(buffers):
+            buffer.start_returning()
 
 
 pool = PinnedPool()
-_newest: weakref.ref[Group] | None = None
-_staying: deque[tuple[weakref.ref[Group], weakref.ref[Buffer]]] = deque()
+_groups: weakref.WeakSet[Group] = weakref.WeakSet()
+_staying: weakref.WeakSet[Group] = weakref.WeakSet()  # those with a buffer that may still leave
 _leaving: weakref.WeakSet[Buffer] = weakref.WeakSet()
+_offers = itertools.count()
+_turn: tuple[int, ...] = ()
+_latest_room: float = 0
+
+
+@contextlib.contextmanager
+def backward_turn(*turn: int) -> Iterator[None]:
+    """Backward needs what is offered inside after all that has a lower `turn`."""
+    global _turn
+    outer, _turn = _turn, turn
+    try:
+        yield
+    finally:
+        _turn = outer
 
 
 def offer(patch: str, saved: Iterable[Any]) -> None:
     """Allow these `torch._C._autograd.SavedTensor`s to leave the device together. None may be a parameter."""
-    global _newest
-    group = Group(patch, _newest)
+    group = Group(patch)
     for slot in saved:
         slot.register_hooks(group.pack, group.unpack)
-    while _staying and _staying[0][1]() is None:
-        _staying.popleft()
-    _newest = weakref.ref(group)
-    _staying.extend((_newest, weakref.ref(buffer)) for buffer in group.buffers.values())
+    _groups.add(group)
+    _staying.add(group)
     report.count(patch, 0)
 
 
 def make_room(size: float) -> None:
     """Try to leave `size` bytes of the budget free. What leaves is freed at the next call, or now if need be."""
+    global _latest_room
+    _latest_room = size
+    _evict(size)
+
+
+def _evict(size: float) -> None:
     _finish_leaving()
-    if not _staying:
+    if not _staying or (short := size - budget.headroom()) <= 0:
         return
-    short = size - budget.headroom()
-    while short > 0 and _staying:
-        group, buffer = (reference() for reference in _staying[0])
-        if isinstance(group, Group) and isinstance(buffer, Buffer) and not group.needed:
-            try:
-                buffer.start_leaving()
-            except HostFull as reason:
-                report.remark(group.patch, str(reason))
-                break
-            _leaving.add(buffer)
-            report.count(group.patch)
-            short -= buffer.size
-        _staying.popleft()
+    for group, buffer in _needed_last():
+        try:
+            buffer.start_leaving()
+        except HostFull as reason:
+            report.remark(group.patch, str(reason))
+            break
+        _leaving.add(buffer)
+        report.count(group.patch)
+        if (short := short - buffer.size) <= 0:
+            break
     if _leaving and budget.card_headroom() < size - _largest_leaving():
         _finish_leaving()
+
+
+def _needed_last() -> Iterator[tuple[Group, Buffer]]:
+    for group in sorted(_staying, key=attrgetter("order"), reverse=True):
+        yield from ((group, buffer) for buffer in list(group.buffers.values()) if buffer.can_leave)
+        _staying.discard(group)
 
 
 def leaving_bytes() -> int:

@@ -18,6 +18,7 @@ CORE_GPT = "megatron.core.models.gpt.gpt_model"
 BRIDGE_GPT = "mcore_bridge.model.gpt_model"
 SWIFT3_GPT = "swift.megatron.model.gpt_model"
 MULTIMODAL_MODELS = ("mcore_bridge.model.mm_gpt_model", "swift.megatron.model.mm_gpt_model")
+SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 TRAINER = "swift.megatron.trainers.base"
 # Layers known to end in the sum of their MLP's output and the residual.
 PLAIN_LAYERS = (f"{LAYER}.TransformerLayer", "mcore_bridge.model.modules.transformer_layer.TransformerLayer")

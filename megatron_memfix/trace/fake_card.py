@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 import wrapt
 from torch import Tensor
 
-from megatron_memfix import standin
+from megatron_memfix import budget, standin
 from megatron_memfix.standin import memory, streams
 from megatron_memfix.trace import attention
 from megatron_memfix.trace.calls import DEVICE, HOST
@@ -73,10 +74,15 @@ def _keep_literal_values() -> None:
 
 
 def _pin_on(device: FakeDevice) -> None:
-    def pin_memory(tensor: Tensor) -> Tensor:
-        return tensor if memory.is_pinned(tensor) else memory.mark_pinned(device.pin(tensor))
+    """Both `pin_memory()` and a factory's `pin_memory=True` end in the stand-in's `mark_pinned`."""
+    mark_pinned = memory.mark_pinned
 
+    def pin_memory(tensor: Tensor) -> Tensor:
+        return tensor if memory.is_pinned(tensor) else memory.mark_pinned(tensor)
+
+    memory.mark_pinned = lambda tensor: mark_pinned(device.pin(tensor))
     torch.Tensor.pin_memory = pin_memory  # type: ignore[assignment, method-assign]
+    budget.spare_host_bytes = lambda: math.inf  # the pages belong to the job's node, not to this machine
 
 
 def _count_waits(ledger: Ledger) -> None:

@@ -23,14 +23,24 @@ def on_rank_1():
 
 
 def pinning_fails_later():
-    pin, calls = torch.Tensor.pin_memory, itertools.count()
+    empty, calls = torch.empty, itertools.count()
 
-    def pin_memory(tensor):
-        if on_rank_1() and next(calls) >= 2:
+    def empty_or_fail(*args, **kwargs):
+        if kwargs.get("pin_memory") and on_rank_1() and next(calls) >= 2:
             raise RuntimeError("CUDA error: out of memory")
-        return pin(tensor)
+        return empty(*args, **kwargs)
 
-    torch.Tensor.pin_memory = pin_memory
+    def replace_empty(trainer):
+        torch.empty = empty_or_fail
+
+    plugins.before_training(replace_empty)
+
+
+def host_fills_up():
+    from megatron_memfix import host_memory
+
+    available, looks = host_memory.available_bytes, itertools.count()
+    host_memory.available_bytes = lambda: 0 if on_rank_1() and next(looks) >= 2 else available()
 
 
 def kernel_is_wrong():
@@ -90,6 +100,7 @@ def stock(job, tmp_path_factory):
     ("fault", "said", "times"),
     [
         (pinning_fails_later, "could be pinned (CUDA error: out of memory)", 1),
+        (host_fills_up, "the host has too little memory available", 1),
         (kernel_is_wrong, "the gather_rows kernel failed", 2),
         (report_is_unwritable, "Training goes on without it", 1),
     ],
@@ -98,6 +109,7 @@ def test_a_fault_that_leaves_stocks_result(fault, said, times, job, stock, tmp_p
     patched = warm.execute(replace(job, plugins=plugins.named(fault)).patched(), tmp_path / "run")
     assert compare.compare(stock, patched).is_same
     assert " ".join((patched / launch.LOG).read_text().split()).count(said) == times
+    assert not (patched / "memfix.tmp").exists()
 
 
 @pytest.mark.parametrize(

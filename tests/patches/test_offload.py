@@ -1,12 +1,15 @@
 """The offload engine alone: on a GPU with forced stream races, and on the stand-in with its copies held back."""
 
+import collections
 import contextlib
 import gc
+import math
 
 import pytest
 import torch
+import wrapt
 
-from megatron_memfix import offload, settings
+from megatron_memfix import budget, offload, settings
 from megatron_memfix.sizing import PAGE_BYTES
 
 
@@ -71,3 +74,65 @@ def test_the_stand_in_catches_a_missing_wait(sabotage):
 
     with pytest.raises(RuntimeError, match="side stream"):
         warm.call(_delayed, sabotage)
+
+
+LAYERS, ROWS = 4, 1024
+TENSOR_BYTES = 4 * ROWS
+
+
+def _one_forward_one_backward(in_flight, micro_batches, capacity, turn=1):
+    """A pipeline's first stage, on a device that holds `capacity` saved tensors beside one layer's room."""
+    copies, late, peak = [], [], [0]
+
+    def held():
+        buffers = [buffer for group in offload._groups for buffer in group.buffers.values()]
+        return sum(buffer.bytes is not None for buffer in buffers)
+
+    def copy(stock, buffer, args, kwargs):
+        copies.append(kwargs["to_host"])
+        peak[0] = max(peak[0], held())
+        return stock(*args, **kwargs)
+
+    def unpack(stock, group, args, kwargs):
+        late.append(args[0][0].bytes is None)
+        return stock(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(offload.Buffer, "_copy", copy)
+    wrapt.wrap_function_wrapper(offload.Group, "unpack", unpack)
+    budget.headroom = lambda: (capacity - held()) * TENSOR_BYTES
+    budget.card_headroom = lambda: -math.inf  # so that what leaves is freed at once
+    flying = collections.deque()
+    for number in range(micro_batches + in_flight - 1):
+        if number < micro_batches:
+            x = start = torch.full((ROWS,), float(number), requires_grad=True)
+            with offload.backward_turn(turn * number):
+                for _ in range(LAYERS):
+                    offload.make_room(TENSOR_BYTES)
+                    x = (2 * x).sin()
+                    offload.offer("moe_offload", [x.grad_fn._raw_saved_self])
+            flying.append((start, x))
+        if number >= in_flight - 1:
+            x = start = flying[0][0]
+            (actual,) = torch.autograd.grad(flying.popleft()[1].sum(), start)
+            for _ in range(LAYERS):
+                x = (2 * x).sin()
+            assert torch.equal(actual, torch.autograd.grad(x.sum(), start)[0])
+    return {"moved": sum(copies), "late": sum(late), "peak": peak[0]}
+
+
+@pytest.mark.slow
+def test_under_1f1b_what_is_needed_last_leaves():
+    from tests.parity import warm
+
+    (in_turn,), (oldest_first,) = (warm.call(_one_forward_one_backward, 4, 12, 14, turn) for turn in (1, 0))
+    print(in_turn, oldest_first)
+    assert 0 < in_turn["moved"] <= oldest_first["moved"] / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capacity", [14, 4])
+def test_under_1f1b_every_fetch_is_ahead_of_its_use_and_within_the_budget(capacity):
+    from tests.parity import warm
+
+    (counts,) = warm.call(_one_forward_one_backward, 4, 12, capacity)
+    assert counts["moved"] and counts["late"] == 0 and counts["peak"] <= capacity
