@@ -24,6 +24,7 @@ NEVER_REACHED = {
     "cross_entropy": "no language-model loss was computed",
     "vision": "no batch held an image or a video",
     "checkpoint_offload": "no layer is fully recomputed",
+    "allocator": "no layer ran",
 }
 NO_MOE_LAYER = "no MoE layer ran"
 

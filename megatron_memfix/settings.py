@@ -23,7 +23,13 @@ PATCH_NAMES = (
     "moe_offload",
     "moe_tiles",
     "checkpoint_offload",
+    "allocator",
 )
+ALLOCATOR_VARIABLES = (
+    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"),
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+)
+NCCL_REGISTRATION = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,11 @@ def read(environ: Mapping[str, str] = os.environ) -> Settings:
         if name not in PATCH_NAMES:
             raise InputError(f"{SKIP} names {name!r}, which is not a patch. {_choices(name, PATCH_NAMES)}")
     return Settings(frozenset(skip), _gib(environ, GPU_GIB), _gib(environ, HOST_GIB), _tokens(environ))
+
+
+def allocator_choice(environ: Mapping[str, str]) -> str:
+    """Those of torch's allocator variables that the user has set, as assignments."""
+    return " ".join(f"{name}={environ[name]}" for name in ALLOCATOR_VARIABLES if environ.get(name, "").strip())
 
 
 def _gib(environ: Mapping[str, str], name: str) -> float | None:

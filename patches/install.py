@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron_memfix import handshake
 from megatron_memfix.patches import (
+    allocator,
     backward_order,
     checkpoint_offload,
     cross_entropy,
@@ -23,7 +24,7 @@ from megatron_memfix.patches import (
 def install() -> None:
     # Of two hooks on one function, the later one runs outside the earlier.
     patches = dispatcher_leak, cross_entropy, vision, unpermute, moe_tiles, moe_offload, checkpoint_offload
-    for part in (segments, layers, backward_order, *patches, trainer):
+    for part in (segments, layers, backward_order, *patches, allocator, trainer):
         part.install()
     upstream.hook((), "megatron.core.parallel_state", "initialize_model_parallel", _join_job)
     handshake.publish()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from megatron_memfix import handshake, out_of_memory, report
-from megatron_memfix.patches import dispatcher_leak, upstream
+from megatron_memfix.patches import allocator, dispatcher_leak, upstream
 
 
 def install() -> None:
@@ -68,6 +68,7 @@ _latest: dict[str, float] = {}
 
 
 def _publish(trainer: Any) -> dict[str, float]:
+    allocator.release_cache_once("report")
     summary, skew = report.gather()
     report.publish(summary, getattr(trainer.args, "save", None) or trainer.args.output_dir)
     return {"memfix_peak_gib": summary["peak_gib"], "memfix_skew": skew}
