@@ -157,7 +157,7 @@ def test_a_changed_hook_point_makes_only_its_patches_stand_aside():
     assert "permute takes other arguments in this version" in patches["unpermute"]["reason"]
     assert "does not use experts" in patches["moe_offload"]["reason"]
     active = [name for name, patch in patches.items() if patch["state"] == "active"]
-    assert active == ["dispatcher_leak", "cross_entropy", "checkpoint_offload"]
+    assert active == ["dispatcher_leak", "cross_entropy", "checkpoint_offload", "allocator"]
 
 
 def _with_a_replaced_dispatcher_step():
