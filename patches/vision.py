@@ -10,6 +10,7 @@ wide, and the real features then follow those numbers.
 Stands aside for other towers, and for a trained one whose frames make a single group.
 """
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,9 +21,11 @@ from torch import Tensor
 from megatron_memfix import handshake, report
 from megatron_memfix.patches import repeated, upstream
 from megatron_memfix.patches.frames import GRIDS, Frames
+from megatron_memfix.patches.pixel_cast import CastingCollator
 from megatron_memfix.patches.towers import Placement, Tower
 
 PATCH = "vision"
+SWIFT3_SFT = "swift.megatron.train.sft"
 DEEPSTACK_TOWERS = ("Qwen3VLVisionModel", "Qwen3VLMoeVisionModel")
 TOWERS = (
     *DEEPSTACK_TOWERS,
@@ -32,6 +35,7 @@ TOWERS = (
 
 # For each multimodal model built, whether it can take its pixels from the host.
 _takes_host_pixels: list[bool] = []
+_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install() -> None:
@@ -40,6 +44,8 @@ def install() -> None:
         upstream.hook(PATCH, module, "MultimodalGPTModel.forward", _forward, uses=("_patch_word_embeddings",))
     upstream.hook(PATCH, "swift.megatron.trainers.utils", "get_batch_on_this_pp_rank", _load_batch, optional=True)
     upstream.hook(PATCH, upstream.TRAINER, "get_batch_on_this_tp_rank", _load_batch, optional=True)  # swift 3
+    upstream.hook(PATCH, upstream.TRAINER, "BaseMegatronTrainer._get_data_collator", _make_collator, optional=True)
+    upstream.hook(PATCH, SWIFT3_SFT, "MegatronSft._get_data_collator", _make_collator, optional=True)
 
 
 def _reason_to_stand_aside(model: Any) -> str | None:
@@ -52,6 +58,20 @@ def _reason_to_stand_aside(model: Any) -> str | None:
 def _note_model(stock: Callable[..., Any], model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     stock(*args, **kwargs)
     _takes_host_pixels.append(model.visual is None or not _reason_to_stand_aside(model))
+    _models.add(model)
+
+
+def _make_collator(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict[str, Any]) -> CastingCollator:
+    return CastingCollator(stock(*args, **kwargs), _tower_dtype)
+
+
+def _tower_dtype() -> torch.dtype | None:
+    """What every tower on this rank casts its pixels to. Later pipeline stages load them, and never read them."""
+    if not all(_takes_host_pixels):
+        return None
+    dtypes = {model.visual.visual.dtype for model in _models if model.visual is not None}
+    dtypes = dtypes or {model.config.params_dtype for model in _models}
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def _load_batch(stock: Callable[..., Any], _: None, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -125,7 +125,6 @@ def test_under_1f1b_what_is_needed_last_leaves():
     from tests.parity import warm
 
     (in_turn,), (oldest_first,) = (warm.call(_one_forward_one_backward, 4, 12, 14, turn) for turn in (1, 0))
-    print(in_turn, oldest_first)
     assert 0 < in_turn["moved"] <= oldest_first["moved"] / 2
 
 
