@@ -4,11 +4,13 @@ import argparse
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from megatron_memfix import job as jobs
+from megatron_memfix import settings
 from megatron_memfix.job import Job
 from megatron_memfix.job.releases import Version, parse_version
-from megatron_memfix.plan import architecture, deepspeed, findings, memory, overhead, screen, search
+from megatron_memfix.plan import architecture, deepspeed, findings, loaders, memory, overhead, screen, search
 from megatron_memfix.plan.architecture import Architecture
 from megatron_memfix.plan.layout import Layout
 from megatron_memfix.plan.result import Finding, Memory, Result
@@ -47,23 +49,36 @@ def plan(job: Job) -> Result:
 
 
 def _pressures(job: Job, model: Architecture, stock: Memory, patched: Memory) -> Iterator[Finding]:
+    patches = set(settings.PATCH_NAMES) - set(memory.standing_aside(job, model))
+    loaders_gib = job.gpus_per_node * loaders.held_gib(job, model, patches)
     if patched.host_gib > job.host_gib:
-        loaders = job.gpus_per_node * overhead.loaders_gib(job, model)
         message = (
-            f"A node needs {patched.host_gib:.0f} of its {job.host_gib:g} GiB, {loaders:.0f} of them for data loaders, "
-            "so the job would be killed (exit code -9)."
+            f"A node needs {patched.host_gib:.0f} of its {job.host_gib:g} GiB, {loaders_gib:.0f} of them for data "
+            "loaders, so the job would be killed (exit code -9)."
         )
         yield Finding(
             "warning", message, "Use fewer data-loader workers, offload less, or pass the real --host-memory."
         )
+    elif not patched.fits and (ample := memory.estimate(replace(job, host_gib=math.inf), model, patched=True)).fits:
+        message = (
+            f"Offload runs out of host memory. The job would use {ample.host_gib:.0f} GiB per node, "
+            f"{loaders_gib:.0f} of them for data loaders."
+        )
+        fix = f"Use fewer data-loader workers, raise {settings.HOST_GIB}, or pass the real --host-memory."
+        yield Finding("warning", message, fix)
+    if "allocator" in patches and not overhead.has_expandable_segments(job, patches):
+        cause = settings.allocator_choice(job.env) or overhead.obstacle_to_expandable_segments(job)
+        message = f"Expandable segments stay off with {cause}, so the allocator's cache holds more."
+        yield Finding("info", message, "Remove the cause, where you can.")
     if (dp := Layout.of(job).dp) > 1 and stock.terms["weights"] > job.gpu_gib / 3:
         message = (
             f"Data parallelism ({dp}) shards no weights: each card holds {stock.terms['weights']:.1f} GiB of them."
         )
         yield Finding("info", message, f"Raise {'EP' if model.experts else 'TP'} or PP to lower that.")
-    if patched.fits and patched.reserved_gib > job.gpu_gib - SAVE_ROOM_GIB and job.may_predate((4, 6)):
+    fills_the_card = patched.fits and patched.reserved_gib > job.gpu_gib - SAVE_ROOM_GIB
+    if fills_the_card and "allocator" not in patches and job.may_predate((4, 6)):
         message = "Before swift 4.6, a save can fail with an NCCL error when PyTorch's cache holds the whole card."
-        yield Finding("info", message, "Upgrade, or leave room with MEGATRON_MEMFIX_GPU_GIB.")
+        yield Finding("info", message, f"Upgrade, or take allocator out of {settings.SKIP}.")
 
 
 def _reach(job: Job, model: Architecture) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from megatron_memfix.job import Job
 from megatron_memfix.job import flags as megatron_flags
 from megatron_memfix.job.releases import NEGATED, NEWEST, OLDEST, RENAMED, known_flags, show
-from megatron_memfix.plan import layout, limits, memory
+from megatron_memfix.plan import layout, limits, loaders, memory
 from megatron_memfix.plan.architecture import Architecture
 from megatron_memfix.plan.layer_memory import REPADDED_PACKS, repads_packs
 from megatron_memfix.plan.layout import OWN_ETP_SINCE, Layout
@@ -88,6 +88,10 @@ def _idle_flags(job: Job, model: Architecture) -> Iterator[Finding]:
         "without --optimizer_cpu_offload true": (
             not job.flag("optimizer_cpu_offload"),
             ("optimizer_offload_fraction",),
+        ),
+        "before swift 3.12 without --streaming true": (
+            loaders.ignores_prefetch_factor(job),
+            ("dataloader_prefetch_factor",),
         ),
         "unless recompute is selective": (job.flag("recompute_granularity") != "selective", ("recompute_modules",)),
     }

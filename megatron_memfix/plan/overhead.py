@@ -3,13 +3,13 @@
 The constants are the only fitted part of the model: `benchmarks/plan_accuracy.py` scores them on published runs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
+from megatron_memfix import settings, sizing
 from megatron_memfix.job import Job
+from megatron_memfix.plan import loaders
 from megatron_memfix.plan.architecture import Architecture
 from megatron_memfix.plan.layout import Layout
-from megatron_memfix.plan.vision_memory import pixel_bytes
-from megatron_memfix.sizing import GIB
 
 Moments = Mapping[str, Mapping[str, float]]
 
@@ -27,7 +27,6 @@ IDLE_MOE_SHARE = 1.0
 LASTING = ("weights", "gradients", "optimizer")
 
 RANK_HOST_GIB = 4.0
-LOADER_HOST_GIB = 0.5
 
 
 def outside_torch_gib(job: Job) -> float:
@@ -40,9 +39,23 @@ def outside_torch_gib(job: Job) -> float:
     return CONTEXT_GIB + COMMUNICATOR_GIB * communicators + ALL_TO_ALL_PEER_GIB * (layout.ep - 1)
 
 
-def has_expandable_segments(job: Job) -> bool:
-    names = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"
-    return any("expandable_segments:True" in job.env.get(name, "") for name in names)
+def has_expandable_segments(job: Job, patches: Set[str]) -> bool:
+    if choice := settings.allocator_choice(job.env):
+        return "expandable_segments:True" in choice.replace(" ", "")
+    return "allocator" in patches and not obstacle_to_expandable_segments(job)
+
+
+def obstacle_to_expandable_segments(job: Job) -> str | None:
+    """What makes the `allocator` patch leave them off."""
+    obstacles = {
+        "a colocated vLLM": job.flag("use_vllm") and job.flag("vllm_mode") == "colocate",
+        "--use_ray": job.flag("use_ray"),
+        "--async_save": job.flag("async_save"),
+        "CUDA graphs": job.flag("optimizer_cuda_graph"),
+        "DeepEP": job.flag("moe_enable_deepep") or job.flag("moe_token_dispatcher_type") == "flex",
+        settings.NCCL_REGISTRATION: job.env.get(settings.NCCL_REGISTRATION, "0") not in ("", "0"),
+    }
+    return next((name for name, applies in obstacles.items() if applies), None)
 
 
 def needed_gib(job: Job, moments: Moments) -> float:
@@ -51,10 +64,10 @@ def needed_gib(job: Job, moments: Moments) -> float:
     return max(held) + outside_torch_gib(job)
 
 
-def reserved_gib(job: Job, moments: Moments) -> float:
+def reserved_gib(job: Job, moments: Moments, patches: Set[str]) -> float:
     """What `nvidia-smi` would show."""
     idle = IDLE_MOE_SHARE * max(live.get("moe_buffers", 0) for live in moments.values())
-    if not has_expandable_segments(job):
+    if not has_expandable_segments(job, patches):
         idle += IDLE_SHARE * max(map(_passing, moments.values()))
     needed = needed_gib(job, moments)
     return max(needed, min(needed + idle, job.gpu_gib))
@@ -68,12 +81,12 @@ def is_tight(job: Job, gib: float) -> bool:
     return abs(gib - job.gpu_gib) <= ERROR * gib
 
 
-def loaders_gib(job: Job, model: Architecture) -> float:
-    """One rank's data-loader workers, and the batches that they hold ready."""
-    batch_gib = pixel_bytes(job, model.tower) / GIB if model.tower else 0
-    return job.flag("dataloader_num_workers") * (LOADER_HOST_GIB + job.flag("dataloader_prefetch_factor") * batch_gib)
-
-
-def host_gib(job: Job, model: Architecture, offloaded_gib: float) -> float:
+def host_gib(job: Job, model: Architecture, offloaded_gib: float, patches: Set[str]) -> float:
     """Of a node whose every rank offloads this much."""
-    return job.gpus_per_node * (RANK_HOST_GIB + loaders_gib(job, model) + offloaded_gib)
+    return job.gpus_per_node * (RANK_HOST_GIB + loaders.held_gib(job, model, patches) + offloaded_gib)
+
+
+def spare_host_gib(job: Job, model: Architecture, optimizer_gib: float, patches: Set[str]) -> float:
+    """What one rank finds available to pin, beside its data loaders and an offloaded optimizer."""
+    spare = job.host_gib * (1 - sizing.HOST_RESERVE) - host_gib(job, model, optimizer_gib, patches)
+    return max(spare, 0) / job.gpus_per_node

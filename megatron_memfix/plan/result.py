@@ -1,5 +1,6 @@
 """The answer that `memfix plan` and `memfix trace` both give."""
 
+from collections.abc import Set
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -34,13 +35,20 @@ class Memory:
     needed_gib: float  # the smallest card that would do: no idle cache, and a budget that saves what it must
 
     @classmethod
-    def of(cls, job: Job, moments: overhead.Moments, host_gib: float, reserved_gib: float | None = None) -> "Memory":
+    def of(
+        cls,
+        job: Job,
+        moments: overhead.Moments,
+        host_gib: float,
+        patches: Set[str] = frozenset(),
+        reserved_gib: float | None = None,
+    ) -> "Memory":
         """From the GiB of each term at the moments that could be the peak. `reserved_gib` is modelled if not given."""
         moment = max(moments, key=lambda name: sum(moments[name].values()))
         terms = {term: moments[moment].get(term, 0.0) for term in TERMS}
         highs = {term: max(live.get(term, 0.0) for live in moments.values()) for term in TERMS}
         needed_gib = reserved_gib or overhead.needed_gib(job, moments)
-        reserved_gib = reserved_gib or overhead.reserved_gib(job, moments)
+        reserved_gib = reserved_gib or overhead.reserved_gib(job, moments, patches)
         fits = reserved_gib <= job.gpu_gib and host_gib <= job.host_gib
         return cls(sum(moments[moment].values()), reserved_gib, host_gib, fits, terms, moment, highs, needed_gib)
 

@@ -56,7 +56,9 @@ def worst_rank(job: Job, model: Architecture, traces: list[Trace]) -> Memory:
     worst = max(traces, key=lambda trace: trace.peak)
     moments = {name: {term: size / GIB for term, size in terms.items()} for name, terms in worst.moments.items()}
     pinned_gib = max(trace.host for trace in traces) / GIB
-    result = Memory.of(job, moments, overhead.host_gib(job, model, pinned_gib), worst.reserved and worst.reserved / GIB)
+    patches = {name for trace in traces for name, patch in trace.patches.items() if patch["state"] == "active"}
+    host_gib = overhead.host_gib(job, model, pinned_gib, patches)
+    result = Memory.of(job, moments, host_gib, patches, worst.reserved and worst.reserved / GIB)
     fits = result.fits and not any(trace.out_of_memory for trace in traces)
     return replace(result, fits=fits, host_gib=pinned_gib * job.gpus_per_node)  # data loaders are not traced
 
