@@ -50,8 +50,8 @@ def estimate(job: Job, model: Architecture, patched: bool, saving_all: bool = Fa
     # Between the second stage and the last, each holds no more than the one before.
     numbers = {0, min(1, layout.pp - 1), layout.pp - 1}
     stages = [Stage(job, model, layout, sizes, number, active, saving_all) for number in sorted(numbers)]
-    host_gib = overhead.host_gib(job, model, max(stage.host for stage in stages) / GIB)
-    options = (Memory.of(job, {name: _gib(terms) for name, terms in s.moments.items()}, host_gib) for s in stages)
+    host_gib = overhead.host_gib(job, model, max(stage.host for stage in stages) / GIB, active)
+    options = (Memory.of(job, {name: _gib(live) for name, live in s.moments.items()}, host_gib, active) for s in stages)
     memory = max(options, key=lambda memory: memory.needed_gib)
     if patched and not saving_all and overhead.is_tight(job, memory.needed_gib):
         return replace(memory, needed_gib=estimate(job, model, patched, saving_all=True).needed_gib)
@@ -116,6 +116,7 @@ class Stage:
         self.usable = sizing.usable_bytes(limit_gib * GIB, overhead.outside_torch_gib(job) * GIB)
         node_gib = job.host_gib * sizing.HOST_SHARE if chosen.host_gib is None else chosen.host_gib
         self.pinnable, self.chunk_tokens = node_gib * GIB / job.gpus_per_node, chosen.chunk_tokens
+        self.pinnable = min(self.pinnable, overhead.spare_host_gib(job, model, state.host / GIB, active) * GIB)
 
         self.vision = vision_memory.estimate(job, model, layout, "vision" in active, is_first=number == 0)
         self.resident: Terms = {"weights": state.weights, "gradients": state.gradients, "optimizer": state.optimizer}
