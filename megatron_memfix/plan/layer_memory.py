@@ -183,6 +183,15 @@ class LayerMemory:
         shape, (query, key, value, output) = self.layer.attention.shape, self._heads
         if shape.kind == "linear":
             repeated_key = key * shape.heads / shape.key_heads
+            # The recompute's local variables keep these alive until it returns.
+            recompute = total(
+                kept=self.attention_kept - self._delta_rule_kept,
+                projection=query + key + value + output,
+                convolution_output=query + key + value,
+                contiguous_gate=output,
+                output=0 if self._input_copies("out_proj") == 1 else output,
+                projected_outputs=self._outputs("out_proj") * self.gathered,
+            )
             norm_backward = total(
                 kept=self._gated_norm_kept,
                 product_gradient=self._fp32(output),
@@ -196,7 +205,8 @@ class LayerMemory:
                 new_value_and_its_gradient=2 * value,
                 input_gradients=2 * repeated_key + value,
             )
-            return [self._delta_rule_kept + self.hidden + moment for moment in (norm_backward, rule_backward)]
+            moments = recompute, norm_backward, rule_backward
+            return [self._delta_rule_kept + self.hidden + moment for moment in moments]
         steps, key_value = self.layout.cp, key + value
         flash_backward = total(
             output_gradient=output,

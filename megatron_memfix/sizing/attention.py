@@ -162,6 +162,7 @@ def _gated_delta_net(sizes: Tensors) -> Footprint:
         projection=projected,
         all_to_all_input_and_parts=2 * projected if shape.context_parallel > 1 else 0,
         convolution_output=convolved,
+        contiguous_gate=value,
         lora_outputs=LORA_OUTPUTS * sizes.gathered_hidden,
     )
     norm_backward = until_the_rule + gated_norm

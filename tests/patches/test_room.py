@@ -201,3 +201,29 @@ def test_hyper_connections_are_unknown_and_wider():
     ((plain, mixed),) = warm.call(_shapes_with_hyper_connections)
     assert plain.known and not mixed.known
     assert sizing.layer_bytes(replace(mixed, known=True), TOKENS) > sizing.layer_bytes(plain, TOKENS)
+
+
+def _mamba_layer():
+    from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
+
+    class Mixer(torch.nn.Module):
+        def __init__(self, *args, **kwargs):
+            super().__init__()
+
+        def forward(self, hidden, **kwargs):
+            return hidden.tanh(), None
+
+    model = build(**DENSE)
+    parts = MambaLayerSubmodules(mixer=Mixer, mamba_bda=get_bias_dropout_add)
+    mamba = MambaLayer(model.config, parts, pg_collection=ProcessGroupCollection.use_mpu_process_groups())
+    with _metered() as (_, asked):
+        for layer in (model.decoder.layers[0], mamba):
+            layer(hidden_states=torch.ones(TOKENS, 1, 32), attention_mask=None)
+    return asked
+
+
+def test_a_mamba_layer_gets_an_unknown_layers_room():
+    ((transformer, mamba),) = warm.call(_mamba_layer)
+    assert mamba == 2 * transformer

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks.plan_accuracy import EP, FULL, LORA, read_job
-from megatron_memfix import settings
+from megatron_memfix import settings, sizing
 from megatron_memfix.job.flags import to_words
 from megatron_memfix.parity import launch
 from megatron_memfix.parity.hooks import wrap
 from megatron_memfix.parity.launch import Run
-from megatron_memfix.plan import architecture, memory
+from megatron_memfix.plan import architecture, memory, overhead
 from megatron_memfix.plan.layer_memory import LayerMemory
 from megatron_memfix.plan.layout import Layout
 from megatron_memfix.sizing import GIB
@@ -48,13 +48,13 @@ def test_the_runtime_and_the_plan_build_the_same_shapes(family, tiny, tmp_path):
 
 @pytest.mark.extended
 def test_linear_attention_traces_within_its_budget():
-    """Four layers of Qwen3.5-35B-A3B, with a budget that leaves room for one of them and no more."""
+    """Eight layers of Qwen3.5-35B-A3B, under a limit that they meet only if their inputs are offloaded."""
     options = "--gpus 8 --max-length 262144 --video-share 0"
     job = read_job(shlex.split(f"{options} -- --model Qwen3.5-35B-A3B {LORA} {EP} 8 {FULL} --moe_permute_fusion true"))
-    text = job.config["text_config"] | {"num_hidden_layers": 4}
-    text["layer_types"] = text["layer_types"][:4]
-    job = replace(job, config=job.config | {"text_config": text}, env={settings.GPU_GIB: "62"})
+    text = job.config["text_config"] | {"num_hidden_layers": 8}
+    text["layer_types"] = text["layer_types"][:8]
+    job = replace(job, config=job.config | {"text_config": text}, env={settings.GPU_GIB: "70"})
     (traced,) = trace.run_side(job, patched=True)
-    assert traced.peak / GIB <= 52
+    assert traced.peak <= sizing.usable_bytes(70 * GIB, overhead.outside_torch_gib(job) * GIB)
     planned = memory.estimate(job, architecture.read(job.config), patched=True)
     assert planned.peak_gib == pytest.approx(traced.peak / GIB, rel=0.05)

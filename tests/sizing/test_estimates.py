@@ -114,3 +114,15 @@ COUNTED = sizing.layer_bytes(KNOWN, TOKENS)
 def test_an_unknown_layers_estimate(measured, tokens, factor):
     estimate = sizing.layer_bytes(replace(KNOWN, known=False), tokens, measured=measured)
     assert estimate == pytest.approx(factor * sizing.layer_bytes(KNOWN, tokens))
+
+
+def test_a_delta_net_that_pads_its_samples_keeps_its_margin():
+    job = replace(job_of("Qwen3-Next-80B-A3B-Instruct"), swift_version=(4, 0))
+    shape = layers_of(job)[0].shape
+    assert sizing.layer_bytes(shape, TOKENS, measured=Measurement(TOKENS, 0, 0)) == sizing.layer_bytes(shape, TOKENS)
+    assert sizing.layer_bytes(shape, TOKENS) > sizing.layer_bytes(replace(shape, known=True), TOKENS)
+
+
+def test_measurements_merge_into_the_longest_calls_tightest_bounds():
+    assert Measurement(8, 1, 9).merged(Measurement(8, 3, 12)) == Measurement(8, 3, 9)
+    assert Measurement(4, 5, 5).merged(Measurement(8, 1)) == Measurement(8, 1)
