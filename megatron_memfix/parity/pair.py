@@ -12,6 +12,7 @@ from rich.console import Console
 from megatron_memfix.errors import InputError
 from megatron_memfix.parity import launch
 from megatron_memfix.parity.launch import Run
+from megatron_memfix.standin import engine
 
 PACKAGES = {"swift": "ms-swift", "megatron": "megatron-core", "qwen_vl_utils": "qwen-vl-utils"}
 
@@ -24,7 +25,7 @@ def require_stack() -> None:
 @cache  # the stand-in, once installed, would pass for both
 def real_gpus() -> int:
     """How many can run the real stack. With none, the stand-in runs on the CPU."""
-    return torch.cuda.device_count() if importlib.util.find_spec("transformer_engine") else 0
+    return torch.cuda.device_count() if engine.is_compiled() else 0
 
 
 def hardware() -> str:

@@ -1,20 +1,34 @@
-"""Transformer Engine in plain torch and CUDA on the CPU, so that the real `megatron sft` runs without a GPU.
+"""What a GPU job needs, in plain torch and on the CPU, so that the real `megatron sft` runs without a GPU.
 
-It serves the tests, the demo and the traces. It is as unforgiving as what it replaces: see docs/testing.md.
+It serves the tests, the demo, the doctor and the traces. It is as unforgiving as what it replaces: see docs/testing.md.
 """
 
 from __future__ import annotations
 
-TE_VERSION = "2.12.0"
+import sys
+
+_installed = False
 
 
-def install(device: str = "cpu", te_version: str = TE_VERSION) -> None:
-    """Replace `torch.cuda`, Transformer Engine, flash-linear-attention and apex, for the life of this process.
+def install(device: str = "cpu") -> None:
+    """Replace CUDA, Transformer Engine's kernels, flash-linear-attention and apex, for the life of this process.
 
-    Call it before Megatron is imported. What asks for a CUDA device gets `device`. A second call does nothing.
+    Call it before Megatron is imported. What asks for a CUDA device gets `device`, and with "cuda" only the missing
+    libraries are replaced. A second call does nothing.
     """
-    from . import cuda, linear_attention, te
+    global _installed
+    if _installed:
+        return
+    if imported := {"transformer_engine", "megatron.core"} & sys.modules.keys():
+        raise RuntimeError(f"install the stand-in before {min(imported)} is imported")
+    from . import apex, cuda, engine, extension, imitation, linear_attention
 
-    cuda.install(device)
-    te.install(te_version)
+    _installed = True
+    if device != "cuda":
+        cuda.install(device)
+    if engine.release():
+        extension.install(device)
+    else:
+        imitation.install()
+    apex.install()
     linear_attention.install()

@@ -38,6 +38,7 @@ def install(target: str) -> None:
     _replace(torch.cuda, _device_functions() | _memory_functions() | _stream_functions() | _random_functions())
     _replace(torch.cuda.random, _random_functions())
     _replace(torch.cuda.nvtx, {"range_push": lambda message: 0, "range_pop": lambda: 0})
+    torch.version.cuda = torch.version.cuda or "13.0"  # Transformer Engine parses it.
     _accept_split_tensors()
     _accept_uneven_parts()
     torch._dynamo.config.disable = True  # compiling for the CPU would take minutes and say nothing about a GPU
@@ -91,7 +92,11 @@ def _redirect_tensors() -> None:
 def _device_functions() -> dict[str, Any]:
     def properties(device: Any = None) -> Any:
         return types.SimpleNamespace(
-            name="stand-in", major=HOPPER[0], minor=HOPPER[1], total_memory=memory.meter.card_bytes
+            name="stand-in",
+            major=HOPPER[0],
+            minor=HOPPER[1],
+            multi_processor_count=132,
+            total_memory=memory.meter.card_bytes,
         )
 
     return {

@@ -14,8 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .te import publish
-from .te.base import refuse
+from .modules import publish, refuse
 
 
 class _Fused(torch.autograd.Function):

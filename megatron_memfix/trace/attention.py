@@ -1,12 +1,15 @@
-"""Attention on the fake device: the buffers of flash-attn 2, and of Transformer Engine's ring for context parallelism.
+"""Flash attention's buffers on the fake device, for vision towers and for the imitation of Transformer Engine.
 
-Sizes follow `mha_varlen_bwd` in flash-attn's flash_api.cpp, and `AttnFuncWithCPAndKVP2P` in Transformer Engine 2.8.
+The ring for context parallelism follows `AttnFuncWithCPAndKVP2P` in Transformer Engine 2.8.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from megatron_memfix.standin import engine
+from megatron_memfix.standin.kernels.flash import backward_scratch
 
 VISION_IMPLEMENTATION = "memfix_traced_flash"  # with "flash" in the name, transformers passes all frames at once
 
@@ -30,19 +33,17 @@ class _Flash(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query_shape, key_shape, value_shape = ctx.shapes
+        _, key_shape, value_shape = ctx.shapes
         held = [grad.contiguous(), *ctx.saved_tensors]
         gradients = [grad.new_empty(shape) for shape in ctx.shapes]
         if ctx.ring > 1:  # two buffers that each pass keys, values and their gradients on, and one step's results
             held += [grad.new_empty(4, key_shape.numel() + value_shape.numel()), *map(torch.empty_like, gradients)]
-        if key_shape[-2] != query_shape[-2]:  # grouped queries: one gradient for each query head, summed afterwards
-            held += [grad.new_empty(*shape[:-2], query_shape[-2], shape[-1]) for shape in (key_shape, value_shape)]
-        held.append(grad.new_empty(*query_shape[:-1], -(-query_shape[-1] // 32) * 32 + 1, dtype=torch.float32))
+        held += backward_scratch(*gradients)
         return *gradients, None
 
 
 def core_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Replaces the forward pass of Transformer Engine's DotProductAttention."""
+    """Replaces the forward pass of the imitation's DotProductAttention, which has no ring."""
     from megatron.core import parallel_state
 
     ring = parallel_state.get_context_parallel_world_size()
@@ -60,7 +61,8 @@ def install() -> None:
     from transformer_engine.pytorch import DotProductAttention
     from transformers import AttentionInterface
 
-    DotProductAttention.forward = core_attention
+    if not engine.release():
+        DotProductAttention.forward = core_attention
     AttentionInterface.register(VISION_IMPLEMENTATION, vision_attention)
 
 

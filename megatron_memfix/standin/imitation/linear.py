@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..kernels import rows
+from ..kernels.gemm import gemm, matmul
+from ..kernels.norm import norm_backward, norm_forward
 from .base import Projection, all_gather, clear_tensor_data, reduce_scatter, unpack_once, weight_gradient
-from .kernels import gemm, matmul, norm_backward, norm_forward, rows
 from .norm import norm_parameter
 
 

@@ -6,30 +6,18 @@ in forward and again in backward, as with Transformer Engine's `cp_comm_type="al
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .base import TransformerEngineBaseModule, all_gather, reduce_scatter, refuse
-from .kernels import kernel, wide
+from ..kernels import kernel, wide
+from ..kernels.rope import zigzag_positions
+from ..modules import refuse
+from .base import TransformerEngineBaseModule, all_gather, reduce_scatter
 
 QUERY_BLOCK = 256
-
-
-def zigzag_positions(bounds: list[int], cp_rank: int, cp_size: int) -> Tensor:
-    """Where the tokens that one rank holds lie in the whole packed sequence."""
-    pieces = []
-    for start, end in itertools.pairwise(bounds):
-        if cp_size == 1:
-            pieces.append(torch.arange(start, end))
-            continue
-        if (end - start) % (2 * cp_size):
-            raise RuntimeError(f"a sequence of {end - start} tokens cannot be cut into {2 * cp_size} chunks")
-        pieces.append(torch.arange(start, end).view(2 * cp_size, -1)[[cp_rank, -1 - cp_rank]].flatten())
-    return torch.cat(pieces)
 
 
 def _scores(

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels import rows
+from ..kernels.norm import norm_backward, norm_forward
 from .base import TransformerEngineBaseModule, clear_tensor_data, unpack_once
-from .kernels import norm_backward, norm_forward, rows
 
 
 class _Norm(torch.autograd.Function):

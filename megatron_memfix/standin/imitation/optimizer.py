@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .base import refuse
+from ..modules import refuse
 
 
 class FusedAdam(torch.optim.Optimizer):

@@ -7,26 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import zigzag_positions
-from .base import refuse
-from .kernels import kernel, wide
-
-
-def _turned(x: Tensor, interleaved: bool) -> Tensor:
-    if interleaved:
-        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
-    first, second = x.chunk(2, -1)
-    return torch.cat((-second, first), -1)
-
-
-@kernel(lambda x, *rest: x.new_empty(x.shape))
-def rope(x: Tensor, freqs: Tensor, bounds: Tensor | None, cp: list[int], interleaved: bool, transpose: bool) -> Tensor:
-    edges = [0, len(x) * cp[1]] if bounds is None else bounds.tolist()
-    at, starts = zigzag_positions(edges, *cp), torch.tensor(edges)
-    angles = freqs[at - starts[torch.bucketize(at, starts, right=True) - 1]].view(len(x), *[1] * (x.dim() - 2), -1)
-    head, tail = wide(x[..., : angles.shape[-1]]), x[..., angles.shape[-1] :]
-    turned = -_turned(head * angles.sin(), interleaved) if transpose else _turned(head, interleaved) * angles.sin()
-    return torch.cat(((head * angles.cos() + turned).to(x.dtype), tail), -1)
+from ..kernels.rope import rope
+from ..modules import refuse
 
 
 class _Rope(torch.autograd.Function):

@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .kernels import gemm, matmul, rows
+from ..kernels import rows
+from ..kernels.gemm import gemm, matmul
+from ..modules import refuse
 
 _dummy_wgrads: dict[tuple[Any, ...], Tensor] = {}
 
@@ -47,13 +49,6 @@ def weight_gradient(
     return get_dummy_wgrad(list(weight.shape), weight.dtype, zero=getattr(saved_weight, "zero_out_wgrad", False))
 
 
-def accumulate_wgrad(x_xI: Tensor, grad_xO: Tensor, main_grad_OI: Tensor) -> None:
-    """apex's `wgrad_gemm_accum_fp32` and `wgrad_gemm_accum_fp16`, which read their operands as contiguous."""
-    if not (x_xI.is_contiguous() and grad_xO.is_contiguous() and main_grad_OI.is_contiguous()):
-        raise RuntimeError("apex's fused weight gradient needs contiguous tensors")
-    gemm(main_grad_OI, rows(grad_xO).t(), rows(x_xI), True)
-
-
 def unpack_once(ctx: Any) -> tuple[Any, ...]:
     """The saved tensors. TE frees them during backward, so `retain_graph` does not allow a second one."""
     if getattr(ctx, "unpacked", False):
@@ -74,12 +69,6 @@ def reduce_scatter(x: Tensor, group: Any) -> Tensor:
     out = x.new_empty((len(x) // group.size(), *x.shape[1:]))
     dist.reduce_scatter_tensor(out, x.contiguous(), group=group)
     return out
-
-
-def refuse(**features: Any) -> None:
-    """An option that the stand-in does not implement must not pass for implemented."""
-    if asked := [name for name, value in features.items() if value]:
-        raise NotImplementedError(f"the Transformer Engine stand-in does not implement {', '.join(asked)}")
 
 
 class TransformerEngineBaseModule(torch.nn.Module):

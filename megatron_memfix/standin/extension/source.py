@@ -1,0 +1,73 @@
+"""Imports Transformer Engine's own Python with the few edits that let it run without its libraries or a GPU."""
+
+import re
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+
+PACKAGE = "transformer_engine"
+
+# Each pattern, and what replaces it.
+WITHOUT_LIBRARIES = {
+    r'(?m)^if "NVTE_PROJECT_BUILDING" not in os\.environ.*:$': "if False:",
+    r'(?m)^load_framework_extension\("torch"\)': "",
+    r"from \. import (jax|pytorch)\b": "pass",  # The top package would hide a failure in these.
+    r" == set\([\w.]+\.__members__\)": "",  # The stand-in's enums gain their members as they are named.
+}
+WITHOUT_GPU = {
+    r'torch\.device\("cuda", (torch\.cuda\.current_device\(\)|device)\)': 'torch.device("cuda")',
+    r', device_types="cuda"': "",
+    r'(?m)^(?!.*(?:autocast|device_type)).*"cuda".*$': lambda line: line[0].replace('"cuda"', '"{device}"'),
+    r"\.is_cuda\b": ".is_{device}",
+    r"\.device\.index\b": ".device",
+    r"with torch\.cuda\.device\(": "with torch.device(",
+    r"torch\.cuda\.is_available\(\)": "True",
+    r"(x\.dtype in \[torch\.float16, torch\.bfloat16)(\] or isinstance)": r"\1, torch.float32\2",  # flash attention
+}
+ON_DEVICE = {
+    "cpu": {r"\btorch\.empty\(": "_empty_of_nan("},
+    # In a trace "meta" is the card, and no longer means that a parameter is to be made later.
+    "meta": {r'([!=]= )"meta"': r'\1"later"', r"\.is_meta\b": ".is_mps"},
+}
+
+
+def _empty_of_nan(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Makes any use of uninitialised memory show, such as that of the dummy gradients of fused accumulation."""
+    tensor = torch.empty(*args, **kwargs)
+    if tensor.is_floating_point():
+        tensor.data.fill_(torch.nan)
+    return tensor
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, edits: dict[str, Any]) -> None:
+        super().__init__(name, path)
+        self.edits = edits
+
+    def get_code(self, name: str) -> CodeType:
+        """Cached bytecode is neither read nor written, since it is of the unedited source."""
+        source = self.get_source(name) or ""
+        for pattern, replacement in self.edits.items():
+            source = re.sub(pattern, replacement, source)
+        return self.source_to_code(source, self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["_empty_of_nan"] = _empty_of_nan
+        super().exec_module(module)
+
+
+class Finder:
+    def __init__(self, device: str) -> None:
+        self.edits: dict[str, Any] = dict(WITHOUT_LIBRARIES)
+        if device != "cuda":
+            self.edits |= ON_DEVICE[device] | WITHOUT_GPU | {r'("|\.is_)\{device\}': rf"\g<1>{device}"}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != PACKAGE:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path, self.edits)
+        return spec

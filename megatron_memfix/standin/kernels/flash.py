@@ -1,0 +1,139 @@
+"""Flash attention's two kernels. Backward works from the log-sum-exp that it is given, as a ring of ranks needs.
+
+Tensors are [B, S, heads, size]. With bounds, B is 1 and S holds packed samples. `window` is how far a query sees behind
+and ahead (-1: no limit), counted from the bottom right corner where queries and keys differ in number.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import kernel, no_results, wide
+
+QUERY_BLOCK = 256
+
+
+def _scores(
+    q: Tensor, k: Tensor, query_bounds: Tensor | None, key_bounds: Tensor | None, window: list[int], scale: float
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """The masked scores of a block of one sample's queries at a time. `q` is [B, S, groups, heads per group, D]."""
+    edges = ([0, x.shape[1]] if at is None else at.tolist() for x, at in ((q, query_bounds), (k, key_bounds)))
+    for (first, last), (first_key, last_key) in zip(*map(pairwise, edges), strict=True):
+        if last > q.shape[1] or last_key > k.shape[1]:
+            raise RuntimeError(f"cu_seqlens reach {last} and {last_key} of {q.shape[1]} queries and {k.shape[1]} keys")
+        keys = slice(first_key, last_key)
+        for start in range(first, last, QUERY_BLOCK):
+            queries = slice(start, min(start + QUERY_BLOCK, last))
+            ahead_QK = torch.arange(first_key - last_key, 0) - torch.arange(start - last, queries.stop - last)[:, None]
+            masked_QK = (ahead_QK < -window[0]) & (window[0] >= 0) | (ahead_QK > window[1]) & (window[1] >= 0)
+            scores = torch.einsum("bqghd,bkgd->bghqk", q[:, queries] * scale, k[:, keys])
+            yield queries, keys, scores.masked_fill_(masked_QK, -torch.inf)
+
+
+def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    batch, tokens, heads, _ = q.shape
+    return q.new_empty(batch, tokens, heads, v.shape[3]), q.new_empty(batch, heads, tokens, dtype=torch.float32)
+
+
+def _in_torchs_terms(
+    query_bounds: Tensor | None, key_bounds: Tensor | None, longest: list[int], window: list[int], scale: float
+) -> tuple[tuple, dict[str, Any]]:
+    """On a card, torch's own copy of flash-attn 2 does the work."""
+    sizes = {"window_size_left": window[0], "window_size_right": window[1]}
+    return (query_bounds, key_bounds, *longest, 0.0, window[1] == 0), {"scale": scale, **sizes}
+
+
+def _forward_on_card(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    packed, (args, kwargs) = options[0] is not None, _in_torchs_terms(*options)
+    inputs = (x.detach()[0] if packed else x.detach() for x in (q, k, v))
+    out, logsumexp, *_ = torch.ops.aten._flash_attention_forward(*inputs, *args, False, **kwargs)
+    return (out[None], logsumexp[None]) if packed else (out, logsumexp)
+
+
+@kernel(_forward_shapes, on_card=lambda _: _forward_on_card)
+def flash_forward(
+    q_BSHD: Tensor,
+    k_BSGD: Tensor,
+    v_BSGE: Tensor,
+    query_bounds: Tensor | None,
+    key_bounds: Tensor | None,
+    longest: list[int],
+    window: list[int],
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    out_BSHE, logsumexp_BHS = (x.fill_(torch.nan) for x in _forward_shapes(q_BSHD, k_BSGD, v_BSGE))
+    q, k, v = wide(q_BSHD).unflatten(2, (k_BSGD.shape[2], -1)), wide(k_BSGD), wide(v_BSGE)
+    for queries, keys, scores in _scores(q, k, query_bounds, key_bounds, window, scale):
+        logsumexp_BHS[..., queries] = scores.logsumexp(-1).flatten(1, 2)
+        out_BSHE[:, queries] = torch.einsum("bghqk,bkge->bqghe", scores.softmax(-1), v[:, keys]).flatten(2, 3)
+    return out_BSHE, logsumexp_BHS
+
+
+def _backward_on_card(*arguments: Any) -> tuple[Tensor, ...]:
+    tensors, options = arguments[:6], arguments[6:]
+    packed, (args, kwargs) = options[0] is not None, _in_torchs_terms(*options)
+    inputs = (x.detach()[0] if packed else x.detach() for x in tensors)
+    # Only dropout reads these two.
+    seed, offset = (torch.empty(shape, dtype=torch.uint64, device=tensors[0].device) for shape in ((2,), ()))
+    gradients = torch.ops.aten._flash_attention_backward(*inputs, *args, seed, offset, **kwargs)
+    return tuple(x[None] if packed else x for x in gradients)
+
+
+@kernel(
+    lambda grad, q, k, v, *rest: tuple(x.new_empty(x.shape) for x in (q, k, v)), on_card=lambda _: _backward_on_card
+)
+def flash_backward(
+    grad_BSHE: Tensor,
+    q_BSHD: Tensor,
+    k_BSGD: Tensor,
+    v_BSGE: Tensor,
+    out_BSHE: Tensor,
+    logsumexp_BHS: Tensor,
+    query_bounds: Tensor | None,
+    key_bounds: Tensor | None,
+    longest: list[int],
+    window: list[int],
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad, q, out = (wide(x).unflatten(2, (k_BSGD.shape[2], -1)) for x in (grad_BSHE, q_BSHD, out_BSHE))
+    k, v, logsumexp = wide(k_BSGD), wide(v_BSGE), logsumexp_BHS.unflatten(1, (k_BSGD.shape[2], -1))
+    dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+    for queries, keys, scores in _scores(q, k, query_bounds, key_bounds, window, scale):
+        probs = scores.sub_(logsumexp[..., queries, None]).exp_()
+        dv[:, keys] += torch.einsum("bghqk,bqghe->bkge", probs, grad[:, queries])
+        dscores = torch.einsum("bqghe,bkge->bghqk", grad[:, queries], v[:, keys])
+        dscores.sub_(torch.einsum("bqghe,bqghe->bghq", grad[:, queries], out[:, queries])[..., None]).mul_(probs)
+        dq[:, queries] = scale * torch.einsum("bghqk,bkgd->bqghd", dscores, k[:, keys])
+        dk[:, keys] += scale * torch.einsum("bghqk,bqghd->bkgd", dscores, q[:, queries])
+    return dq.flatten(2, 3).to(q_BSHD.dtype), dk.to(k_BSGD.dtype), dv.to(v_BSGE.dtype)
+
+
+@kernel(no_results, mutates=("dq", "dk", "dv"))
+def flash_backward_into(
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    tensors: list[Tensor],
+    query_bounds: Tensor | None,
+    key_bounds: Tensor | None,
+    longest: list[int],
+    window: list[int],
+    scale: float,
+) -> None:
+    """The same, for a caller that brings the gradients' memory."""
+    gradients = flash_backward(*tensors, query_bounds, key_bounds, longest, window, scale)
+    for target, gradient in zip((dq, dk, dv), gradients, strict=True):
+        target.copy_(gradient)
+
+
+def backward_scratch(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """What `mha_varlen_bwd` in flash-attn 2's flash_api.cpp allocates for itself. Shapes end in [heads, size]."""
+    *rows, heads, size = query.shape
+    # dQ is summed in fp32 at a padded width, beside each row's dot product of the output with its gradient.
+    scratch = [query.new_empty(*rows, heads, -(-size // 32) * 32 + 1, dtype=torch.float32)]
+    if key.shape[-2] != heads:  # Grouped queries get one dK and dV per query head, which are summed afterwards.
+        scratch += [x.new_empty(*x.shape[:-2], heads, x.shape[-1]) for x in (key, value)]
+    return scratch
