@@ -14,6 +14,7 @@ from megatron_memfix.parity import compare, launch
 from megatron_memfix.parity.hooks import wrap
 from megatron_memfix.parity.launch import Run
 from megatron_memfix.patches.pixel_cast import CastingCollator
+from megatron_memfix.plan import loaders
 from tests.parity import plugins, warm
 
 
@@ -70,6 +71,24 @@ def test_pixels_leave_the_worker_in_bf16_and_every_gradient_keeps_its_bits(bf16_
 def test_an_unknown_tower_keeps_its_fp32_pixels(bf16_video, tmp_path):
     job = replace(bf16_video, plugins=plugins.named(note_shared_pixels, plugins.unknown_tower))
     assert set(events(warm.execute(job, tmp_path / "run"))) == {"torch.float32"}
+
+
+def note_prefetch_factor():
+    def start(stock, loader, args, kwargs):
+        note(loader.prefetch_factor)
+        return stock(*args, **kwargs)
+
+    multiprocessing.set_start_method("fork", force=True)
+    wrap("torch.utils.data", "DataLoader.__iter__", start)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_the_planner_knows_which_releases_ignore_the_prefetch_factor(tiny, tmp_path):
+    flags = tiny("qwen3_moe", "text") | {"dataloader_num_workers": 1, "dataloader_prefetch_factor": 5, "train_iters": 1}
+    folder = warm.execute(Run(flags, ranks=1, plugins=plugins.named(note_prefetch_factor)), tmp_path / "run")
+    ignored = launch.swift_version() < loaders.OWN_LOADER_SINCE
+    assert set(events(folder)) == {loaders.TORCH_PREFETCH_FACTOR if ignored else 5}
 
 
 def test_a_spawned_worker_is_sent_the_dtype():
