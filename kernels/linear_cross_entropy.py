@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron_memfix.kernels.accumulation import will_accumulate
 from megatron_memfix.kernels.cross_entropy import (
     loss_from_statistics,
     softmax_gradient_,
@@ -41,7 +42,7 @@ def linear_cross_entropy(
     and must send the same gradient back. With `sequence_parallel`, `hidden_TD` is only this rank's contiguous part
     of the sequence. Either way its gradient comes back summed over the group.
 
-    If the weight has a `main_grad`, its gradient is added there, and autograd is given a sparse zero.
+    If the weight has a `main_grad` that backward would add to, it is added to at once, and autograd gets a sparse zero.
     """
     parts = group.size() if group is not None and sequence_parallel else 1
     _check(hidden_TD, weight_VD, labels_T, chunk_tokens, parts)
@@ -82,7 +83,7 @@ class _TrainedHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, rows: LabelledRows) -> Tensor:
         # Saved-tensor hooks may hand the weight back without its attributes.
-        ctx.rows, ctx.main_grad, ctx.first_logits = rows, getattr(weight_VD, "main_grad", None), []
+        ctx.rows, ctx.weight, ctx.first_logits = rows, weight_VD, []
         stats_N3 = _empty_statistics(hidden_TD, rows)
         for chunk in reversed(rows.chunks):  # to end with the logits that backward starts with
             ctx.first_logits.clear()
@@ -97,7 +98,8 @@ class _TrainedHead(torch.autograd.Function):
         rows: LabelledRows = ctx.rows
         grad_N = grad_T[rows.positions_N]
         grad_MD = hidden_TD.new_empty(rows.num_held, hidden_TD.shape[1]) if ctx.needs_input_grad[0] else None
-        total_VD = _weight_gradient_total(weight_VD, ctx.main_grad, len(rows.chunks))
+        main_grad_VD = getattr(ctx.weight, "main_grad", None) if will_accumulate(ctx.weight) else None
+        total_VD = _weight_gradient_total(weight_VD, main_grad_VD, len(rows.chunks))
         for chunk in rows.chunks:
             hidden_CD = rows.fetch(hidden_TD, chunk)
             logits_CV = ctx.first_logits.pop() if ctx.first_logits else _logits(hidden_CD, weight_VD)
@@ -107,7 +109,7 @@ class _TrainedHead(torch.autograd.Function):
             add_weight_gradient_(logits_CV, hidden_CD, total_VD)
             del logits_CV
         grad_TD = None if grad_MD is None else rows.spread_gradient(grad_MD)
-        return grad_TD, _hand_over(total_VD, weight_VD, ctx.main_grad), None
+        return grad_TD, _hand_over(total_VD, weight_VD, main_grad_VD), None
 
 
 def _logits(hidden_CD: Tensor, weight_VD: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ UNSUPPORTED = {
 
 def install() -> None:
     upstream.hook(PATCH, segments.RANDOM, "CheckpointFunction.apply", _offer_input)
-    upstream.hook(PATCH, upstream.LAYER, "TransformerLayer.__init__", _explain)
+    upstream.hook(PATCH, upstream.LAYER, "TransformerLayer.__call__", _explain)
 
 
 def _offer_input(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -49,8 +49,8 @@ def _reason_to_keep(hidden: Any) -> str | None:
     return None if type(hidden) is Tensor else f"the hidden states are a {type(hidden).__name__}, not a plain tensor"
 
 
-def _explain(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+def _explain(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Some of these options never reach the checkpoint above."""
-    stock(*args, **kwargs)
     if layer.config.recompute_granularity == "full":
         upstream.stands_aside(PATCH, upstream.option_in_use(layer.config, UNSUPPORTED))
+    return stock(*args, **kwargs)

@@ -12,11 +12,11 @@ from megatron_memfix.patches.layer_shapes import layer_shape
 _running_bytes: int | None = None
 
 
-def tile_room(config: Any, tokens: int) -> float:
-    """Bytes that one MoE tile may take in this layer's backward pass."""
+def tile_room(config: Any, tokens: int, gradient_bytes: int) -> float:
+    """Bytes that one MoE tile may take in this layer's backward pass, beside the experts' gradients."""
     shape = layer_shape(config, is_moe=True)
     layer_bytes = sizing.layer_bytes(shape, tokens) if _running_bytes is None else _running_bytes
-    room = (budget.headroom() + offload.leaving_bytes()) / _layers_at_once(config) - layer_bytes
+    room = (budget.headroom() + offload.leaving_bytes()) / _layers_at_once(config) - layer_bytes - gradient_bytes
     return max(room, sizing.tile_bytes(shape, sizing.SMALLEST_TILE_ROWS))
 
 

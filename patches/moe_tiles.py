@@ -8,16 +8,17 @@ Stands aside for anything that couples rows or schedules the layer's parts itsel
 Composes with EP, TP with sequence parallelism, CP and PP. The ranks of an EP group agree on the tiles.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from megatron_memfix import handshake, offload, out_of_memory, report
-from megatron_memfix.patches import dispatcher_leak, repeated, segments, upstream
-from megatron_memfix.patches.repeated import RandomState
+from megatron_memfix.patches import dispatcher_leak, parts, segments, upstream
+from megatron_memfix.patches.gradient_sums import GradientSums, held_bytes
+from megatron_memfix.patches.parts import RandomState
 from megatron_memfix.patches.tiling import Tile, Tiling
 
 PATCH = "moe_tiles"
@@ -38,7 +39,8 @@ DISPATCH_STEPS = (
     *("preprocess", "dispatch_preprocess", "token_dispatch", "dispatch_postprocess"),
     *("combine_preprocess", "token_combine", "combine_postprocess"),
 )
-SHARED_MTP = dict.fromkeys(("mtp_shared_weights", "mtp_use_repeated_layer"), "one MTP layer for several depths")
+# torch.compile builds the experts' activation again for no rows and for one, while the whole EP group waits.
+FEWEST_ROWS = 2
 
 
 class Bypass:
@@ -79,18 +81,7 @@ def _reason_to_stand_aside(layer: Any) -> str | None:
         return f"other code has replaced the dispatcher's {changed[0]}, which tiles would not call"
     if dispatcher.tp_size > 1 or (getattr(config, "expert_gtp_weight_remat_size", None) or 1) > 1:
         return "tiles need whole experts: --expert_tensor_parallel_size 1"
-    return _reason_it_runs_twice(layer) or upstream.option_in_use(config, UNSUPPORTED)
-
-
-def _reason_it_runs_twice(layer: Any) -> str | None:
-    """In one graph stock fires DDP's hook once, however often the layer ran. Tiles would fire it for each call."""
-    config = layer.config
-    if getattr(config, "mlp_chunks_for_training", 1) > 1:
-        return "left to stock with Megatron's own chunks (mlp_chunks_for_training)"
-    graph_for_each_depth = config.recompute_granularity == "full" and config.recompute_method == "uniform"
-    if graph_for_each_depth or not getattr(layer, "is_mtp_layer", True):
-        return None
-    return upstream.option_in_use(config, SHARED_MTP)
+    return upstream.option_in_use(config, UNSUPPORTED)
 
 
 def install() -> None:
@@ -122,9 +113,10 @@ def _routed_experts(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: 
         shared.linear_fc1_forward_and_act()
         shared.linear_fc2_forward()
         shared.post_forward_comm()
-    tiling = Tiling(bypass.dispatcher, bypass.routing_maps.pop())
+    routing_map_TE = bypass.routing_maps.pop()
+    tiling = Tiling(bypass.dispatcher, routing_map_TE, held_bytes(layer.experts))
     _report(layer, tiling)
-    output = _run(layer, tiling, hidden.view(-1, hidden.shape[-1]), probs_TE).view(hidden.shape)
+    output = _run(layer, tiling, hidden.view(-1, hidden.shape[-1]), probs_TE, routing_map_TE).view(hidden.shape)
     return output if shared is None else output + shared.get_output(), None
 
 
@@ -133,80 +125,88 @@ def _report(layer: Any, tiling: Tiling) -> None:
     report.count_expert_rows(tiling.received_rows, tiling.dispatcher.ep_group)
     out_of_memory.note_rows(tiling.received_rows, tiling.largest_rows)
     if upstream.is_on(dispatcher_leak.PATCH):
-        report.count(dispatcher_leak.PATCH)  # tiles leave nothing on the dispatcher
+        report.count(dispatcher_leak.PATCH, 0)
+        report.remark(dispatcher_leak.PATCH, "not needed under moe_tiles, which leaves nothing on the dispatcher")
     if len(tiling) > 1:
-        repeated.remark_on_dropout(PATCH, layer.experts)
+        parts.remark_on_dropout(PATCH, layer.experts)
 
 
-def _run(layer: Any, tiling: Tiling, hidden_TD: Tensor, probs_TE: Tensor) -> Tensor:
-    segment, experts = segments.current, layer.experts
+def _run(layer: Any, tiling: Tiling, *inputs: Tensor) -> Tensor:
+    """The inputs are the hidden states, the probabilities and the routing map, each with a row per token."""
+    segment, tiles = segments.current, _Tiles(layer.experts, tiling)
     random_after: list[RandomState] = segments.remember(list)
     if segment is not None and segment.recomputing and segment.only_adds(layer):
-        output_TD = _Remade.apply(hidden_TD, probs_TE, repeated.anchor(experts), experts, tiling, False)
+        (output_TD,) = _UnreadTiles(layer.experts, tiling)(*inputs)
         random_after[0].restore()
         return output_TD
-    if len(tiling) > 1 and torch.is_grad_enabled():
-        return _Remade.apply(hidden_TD, probs_TE, repeated.anchor(experts), experts, tiling, True)
-    output_TD = _forward_tiles(experts, tiling, hidden_TD, probs_TE)
+    if len(tiling) > 1:
+        (output_TD,) = tiles(*inputs)
+    else:
+        with parts.run_whole(layer.experts) as join:
+            output_TD = join(tiles.forward(*inputs)[0])
     if segment is not None:
         random_after[:] = [RandomState.now()]
     return output_TD
 
 
-def _forward_tiles(experts: nn.Module, tiling: Tiling, hidden_TD: Tensor, probs_TE: Tensor) -> Tensor:
-    if len(tiling) == 1:
-        (tile,) = tiling
-        return tile.combine(_expert_rows(experts, tile, hidden_TD, probs_TE))
-    output_TD = torch.empty_like(hidden_TD)
-    for tile in tiling:
-        output_TD[tile.span] = tile.combine(_expert_rows(experts, tile, hidden_TD[tile.span], probs_TE[tile.span]))
-    return output_TD
+class _Tiles(parts.Parts):
+    """The routed experts, with the all-to-alls around them."""
 
+    def __init__(self, experts: nn.Module, tiling: Tiling) -> None:
+        self.module, self.tiling = experts, tiling
 
-def _expert_rows(experts: nn.Module, tile: Tile, hidden_TD: Tensor, probs_TE: Tensor) -> Tensor:
-    """Experts are called on an empty tile too, as in stock, so that every parameter gets a gradient."""
-    rows_RD, probs_R = tile.dispatch(hidden_TD, probs_TE)
-    return experts(rows_RD, tile.rows_per_expert, probs_R)[0]
+    def __len__(self) -> int:
+        return len(self.tiling)
 
+    def forward(self, *inputs: Tensor) -> tuple[Tensor]:
+        if len(self) == 1:
+            (tile,) = self.tiling
+            return (tile.combine(self._expert_rows(tile, *inputs), inputs[2]),)
+        output_TD = torch.empty_like(inputs[0])
+        for tile in self.tiling:
+            own = [x[tile.span] for x in inputs]
+            output_TD[tile.span] = tile.combine(self._expert_rows(tile, *own), own[2])
+        return (output_TD,)
 
-class _Remade(torch.autograd.Function):
-    """The routed experts, keeping only their input."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden_TD: Tensor, probs_TE: Tensor, anchor: Tensor, experts: nn.Module, tiling: Tiling, needed: bool
-    ) -> Tensor:
-        ctx.experts, ctx.tiling, ctx.random = experts, tiling, RandomState.now()
-        ctx.save_for_backward(hidden_TD, probs_TE)
-        if needed:
-            return _forward_tiles(experts, tiling, hidden_TD, probs_TE)
-        return torch.full_like(hidden_TD, torch.nan)  # so that a reader nobody knew of cannot go unnoticed
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_TD: Tensor) -> tuple[Tensor | None, ...]:
-        tiling, inputs, needs_grad = ctx.tiling, ctx.saved_tensors, ctx.needs_input_grad[:2]
-        ctx.tiling = None  # the graph's nodes outlive their backward, and the routing map should not
-        offload.make_room(tiling.largest_bytes)
+    def backward(
+        self, sums: GradientSums, inputs: Sequence[Tensor], needs_grad: Sequence[bool], grads: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        offload.make_room(self.tiling.largest_bytes + held_bytes(self.module))
         # The tile is a recompute already, and Megatron's own refuses to run under `autograd.grad`.
-        with ctx.random.replayed(), upstream.shadow(ctx.experts, "activation_recompute", False):
-            if len(tiling) == 1:
-                return *_backward_tile(ctx.experts, tiling[0], inputs, needs_grad, grad_TD), None, None, None, None
+        with upstream.shadow(self.module, "activation_recompute", False):
+            if len(self) == 1:
+                return self._backward_tile(self.tiling[0], sums, inputs, needs_grad, grads[0])
             totals = [torch.empty_like(x) if needed else None for x, needed in zip(inputs, needs_grad, strict=True)]
-            for tile in tiling:
+            for tile in self.tiling:
                 for total, part in zip(
-                    totals, _backward_tile(ctx.experts, tile, inputs, needs_grad, grad_TD), strict=True
+                    totals, self._backward_tile(tile, sums, inputs, needs_grad, grads[0]), strict=True
                 ):
                     if total is not None:
                         total[tile.span] = part
-        return *totals, None, None, None, None
+        return totals
+
+    def _backward_tile(
+        self, tile: Tile, sums: GradientSums, inputs: Sequence[Tensor], needs_grad: Sequence[bool], grad_TD: Tensor
+    ) -> list[Any]:
+        leaves = [x[tile.span].detach().requires_grad_(needed) for x, needed in zip(inputs, needs_grad, strict=True)]
+        with torch.enable_grad():
+            output_RD = self._expert_rows(tile, *leaves)
+        grad_RD, _ = tile.dispatch(grad_TD[tile.span], None, leaves[2])  # Dispatch is the transpose of combine.
+        return sums.backward([output_RD], [grad_RD], leaves)
+
+    def _expert_rows(self, tile: Tile, *inputs: Tensor) -> Tensor:
+        """Experts are called on an empty tile too, as in stock, so that every parameter gets a gradient."""
+        rows_RD, probs_R = tile.dispatch(*inputs)
+        if len(self) == 1 or len(rows_RD) >= FEWEST_ROWS:
+            return self.module(rows_RD, tile.rows_per_expert, probs_R)[0]
+        # The added rows get no gradient, so they add nothing to the weights' gradients.
+        added, rows_per_expert = FEWEST_ROWS - len(rows_RD), tile.rows_per_expert.clone()
+        rows_per_expert[-1] += added
+        return self.module(F.pad(rows_RD, (0, 0, 0, added)), rows_per_expert, F.pad(probs_R, (0, added)))[0][:-added]
 
 
-def _backward_tile(
-    experts: nn.Module, tile: Tile, inputs: tuple[Tensor, Tensor], needs_grad: tuple[bool, bool], grad_TD: Tensor
-) -> list[Any]:
-    leaves = [x[tile.span].detach().requires_grad_(needed) for x, needed in zip(inputs, needs_grad, strict=True)]
-    with torch.enable_grad():
-        output_RD = _expert_rows(experts, tile, *leaves)
-    grad_RD, _ = tile.dispatch(grad_TD[tile.span])  # dispatch is the transpose of combine
-    return repeated.backward_part(experts, [output_RD], [grad_RD], leaves, tile.is_last)
+class _UnreadTiles(_Tiles):
+    """In a recompute whose output backward never reads."""
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor]:
+        return (torch.full_like(inputs[0], torch.nan),)  # An unknown reader then cannot go unnoticed.

@@ -33,6 +33,10 @@ class Segment:
         finally:
             current = outer
 
+    def __getattr__(self, name: str) -> Any:
+        """verl reads `__closure__` to tell which checkpoints' inputs it may free."""
+        return getattr(vars(self).get("function"), name)
+
     @property
     def recomputing(self) -> bool:
         return self._replay is not None

@@ -3,7 +3,7 @@
 Each rank counts its routed rows in a fixed number of token blocks. One exchange of those counts, and one wait for the
 device, give every all-to-all's sizes at any tile count.
 
-Shapes: T tokens, E experts, R rows, D hidden size, P ranks of the group, B blocks, L experts on a rank.
+Shapes: T tokens, E experts, R rows, D hidden size, P ranks of the group, B blocks, N tiles, L experts on a rank.
 """
 
 from __future__ import annotations
@@ -39,13 +39,13 @@ def merge_blocks(costs_PB: np.ndarray, capacity_P: np.ndarray) -> list[int]:
 class Tiling(Sequence["Tile"]):
     """Making one is a collective. A recompute takes the forward pass's bounds, whatever memory is free by then."""
 
-    def __init__(self, dispatcher: Any, routing_map_TE: Tensor) -> None:
-        self.dispatcher, self.routing_map_TE = dispatcher, routing_map_TE
+    def __init__(self, dispatcher: Any, routing_map_TE: Tensor, gradient_bytes: int) -> None:
+        self.dispatcher, self.tokens, self.gradient_bytes = dispatcher, len(routing_map_TE), gradient_bytes
         self.shape = layers.layer_shape(dispatcher.config, is_moe=True)
-        self.block_tokens = -(-len(routing_map_TE) // TILE_BLOCKS)
+        self.block_tokens = -(-self.tokens // TILE_BLOCKS)
         self.bounds: list[int] = segments.remember(list)
 
-        sent_PBL = self._count_blocks()
+        sent_PBL = self._count_blocks(routing_map_TE)
         self.device_received_PBL = received_PBL = self._exchange(sent_PBL)
         parts = (
             [sent_PBL, received_PBL] if self.bounds else [sent_PBL, received_PBL, self._offers(sent_PBL, received_PBL)]
@@ -69,9 +69,9 @@ class Tiling(Sequence["Tile"]):
     def __getitem__(self, index: Any) -> Any:
         return Tile(self, range(len(self))[index])
 
-    def _count_blocks(self) -> Tensor:
-        tokens, experts = self.routing_map_TE.shape
-        padded = F.pad(self.routing_map_TE, (0, 0, 0, self.block_tokens * TILE_BLOCKS - tokens))
+    def _count_blocks(self, routing_map_TE: Tensor) -> Tensor:
+        tokens, experts = routing_map_TE.shape
+        padded = F.pad(routing_map_TE, (0, 0, 0, self.block_tokens * TILE_BLOCKS - tokens))
         counts_BE = padded.view(TILE_BLOCKS, self.block_tokens, experts).sum(1)
         return counts_BE.view(TILE_BLOCKS, self.dispatcher.ep_size, -1).transpose(0, 1).contiguous()
 
@@ -84,13 +84,12 @@ class Tiling(Sequence["Tile"]):
 
     def _offers(self, sent_PBL: Tensor, received_PBL: Tensor) -> Tensor:
         """From every rank: what each block costs it, and then what it can afford at once."""
-        tokens = len(self.routing_map_TE)
         if chunk_tokens := settings.current.chunk_tokens:
             starts_B = torch.arange(TILE_BLOCKS, device=sent_PBL.device) * self.block_tokens
-            costs_B, capacity = (tokens - starts_B).clamp(0, self.block_tokens), chunk_tokens
+            costs_B, capacity = (self.tokens - starts_B).clamp(0, self.block_tokens), chunk_tokens
         else:
             costs_B = self._bytes(sent_PBL.sum((0, 2)), received_PBL.sum((0, 2)))
-            capacity = int(min(layers.tile_room(self.dispatcher.config, tokens), 2**62))
+            capacity = int(min(layers.tile_room(self.dispatcher.config, self.tokens, self.gradient_bytes), 2**62))
         offer = torch.cat([costs_B, costs_B.new_full((1,), capacity)])
         if self.dispatcher.ep_size == 1:
             return offer
@@ -111,15 +110,15 @@ class Tile:
     def __init__(self, tiling: Tiling, index: int) -> None:
         first, last = tiling.bounds[index : index + 2]
         self.span = slice(first * tiling.block_tokens, last * tiling.block_tokens)
-        self.is_last = index == len(tiling) - 1
         self._dispatcher, self._functions = tiling.dispatcher, importlib.import_module(upstream.DISPATCHER)
-        self._routing_map_TE = tiling.routing_map_TE[self.span]
         received_PL = tiling.received_PNL[:, index]
         self.rows_per_expert = torch.from_numpy(received_PL.sum(0))
         self._sent, self._received = tiling.sent_PN[:, index].tolist(), received_PL.sum(1).tolist()
         config = self._dispatcher.config
         rows = max(sum(self._sent), sum(self._received))
         self._fused = config.moe_permute_fusion and rows * config.hidden_size < FUSED_ELEMENTS
+        # Given no rows, the fused permutation returns fp32 probabilities, which peers would not expect.
+        self._fused_permute = self._fused and any(self._sent)
         self._must_sort = min(received_PL.shape) > 1  # rows arrive by sender, and the experts need them by expert
         if self._must_sort:
             on_device = config.moe_permute_fusion
@@ -127,11 +126,11 @@ class Tile:
                 tiling.device_received_PBL[:, first:last].sum(1) if on_device else torch.tensor(received_PL)
             )
 
-    def dispatch(self, tokens_TD: Tensor, probs_TE: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def dispatch(self, tokens_TD: Tensor, probs_TE: Tensor | None, routing_map_TE: Tensor) -> tuple[Tensor, Any]:
         functions, dispatcher = self._functions, self._dispatcher
         with unpermute.routing_of(dispatcher.config):
             rows_RD, probs_R, self._row_map, *_ = functions.permute(
-                tokens_TD, self._routing_map_TE, probs=probs_TE, num_out_tokens=sum(self._sent), fused=self._fused
+                tokens_TD, routing_map_TE, probs=probs_TE, num_out_tokens=sum(self._sent), fused=self._fused_permute
             )
             rows_RD = functions.all_to_all(dispatcher.ep_group, rows_RD, self._received, self._sent)
             if probs_R is not None:
@@ -143,14 +142,14 @@ class Tile:
                 rows_RD, self._chunks_PL.ravel(), order, probs=probs_R, fused=self._fused
             )
 
-    def combine(self, rows_RD: Tensor) -> Tensor:
+    def combine(self, rows_RD: Tensor, routing_map_TE: Tensor) -> Tensor:
         functions, dispatcher = self._functions, self._dispatcher
         if self._must_sort:
             order = dispatcher.restore_output_by_local_experts
             with unpermute.routing_of(dispatcher.config):
                 rows_RD, _ = functions.sort_chunks_by_idxs(rows_RD, self._chunks_PL.T.ravel(), order, fused=self._fused)
         rows_RD = functions.all_to_all(dispatcher.ep_group, rows_RD, self._sent, self._received)
-        shape = torch.Size((len(self._routing_map_TE), rows_RD.shape[1]))
+        shape = torch.Size((len(routing_map_TE), rows_RD.shape[1]))
         return functions.unpermute(
-            rows_RD, self._row_map, restore_shape=shape, routing_map=self._routing_map_TE, fused=self._fused
+            rows_RD, self._row_map, restore_shape=shape, routing_map=routing_map_TE, fused=self._fused_permute
         )

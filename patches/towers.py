@@ -7,20 +7,19 @@ then each deepstack layer's), M deepstack rows that this rank holds.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from megatron_memfix import budget, offload, settings, sizing
-from megatron_memfix.patches import repeated, upstream
+from megatron_memfix.patches import parts, upstream
 from megatron_memfix.patches.frames import Group
-from megatron_memfix.patches.repeated import RandomState
+from megatron_memfix.patches.gradient_sums import GradientSums, held_bytes
 
 
 class Placement:
@@ -55,7 +54,9 @@ class Tower:
     def embed(self, embeddings_BSD: Tensor, groups: list[Group], placement: Placement) -> tuple[Tensor, Tensor]:
         """The embeddings with the features in place, and the deepstack rows [V - 1, M, D]."""
         offload.make_room((2 + self.levels) * embeddings_BSD.nbytes + self.block_bytes(groups))
-        return _Embed.apply(embeddings_BSD, repeated.anchor(self.module), self, groups, placement)
+        run = _Groups(self, groups, placement)
+        merged_BSD, deepstack = run(embeddings_BSD)
+        return merged_BSD, deepstack if run.trains else deepstack.detach()
 
     def block_bytes(self, groups: list[Group]) -> int:
         config = self.module.config
@@ -101,53 +102,58 @@ class Tower:
             yield
 
 
-class _Embed(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, embeddings_BSD: Tensor, anchor: Tensor, tower: Tower, groups: list[Group], placement: Placement
-    ) -> tuple[Tensor, Tensor]:
-        ctx.placement, width = placement, embeddings_BSD.shape[2]
-        if anchor.requires_grad:
-            ctx.tower, ctx.groups, ctx.random = tower, groups, RandomState.now()
+class _Groups(parts.Parts):
+    """Takes the text's embeddings, and gives those with the features in place, and the deepstack rows."""
+
+    keeps_inputs = False
+
+    def __init__(self, tower: Tower, groups: list[Group], placement: Placement) -> None:
+        self.module, self.tower, self.groups, self.placement = tower.module, tower, groups, placement
+        self.trains = any(parameter.requires_grad for parameter in self.module.parameters())
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        (embeddings_BSD,), tower, placement = inputs, self.tower, self.placement
+        width = embeddings_BSD.shape[2]
         merged = torch.cat([embeddings_BSD.flatten(0, 1), embeddings_BSD.new_empty(1, width)])
         deepstack = embeddings_BSD.new_empty(tower.levels, placement.deepstack_rows + 1, width)
         with tower.checkpointing(allowed=False):
-            for group, features in tower.encode_all(groups, embeddings_BSD):
+            for group, features in tower.encode_all(self.groups, embeddings_BSD):
                 span = slice(group.first, group.last)
                 merged.index_copy_(0, placement.row_N[span], features[0].to(merged.dtype))
                 for level in range(tower.levels):
                     deepstack[level].index_copy_(
                         0, placement.deepstack_row_N[span], features[level + 1].to(merged.dtype)
                     )
-        outputs = merged[:-1].view_as(embeddings_BSD), deepstack[:, :-1]
-        if not anchor.requires_grad:
-            ctx.mark_non_differentiable(outputs[1])
-            ctx.set_materialize_grads(False)
-        return outputs
+        if not self.trains:
+            self.groups = []  # They hold the pixels, which only a trained tower needs again.
+        return merged[:-1].view_as(embeddings_BSD), deepstack[:, :-1]
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_BSD: Tensor, grad_deepstack: Tensor) -> tuple[Tensor | None, ...]:
-        placement = ctx.placement
-        if ctx.needs_input_grad[1]:
-            tower, groups, grad_rows = ctx.tower, ctx.groups, grad_BSD.flatten(0, 1)
-            graph_bytes = tower.block_bytes(groups) * len(tower.module.blocks)
+    def backward(
+        self, sums: GradientSums, inputs: Sequence[Tensor], needs_grad: Sequence[bool], grads: Sequence[Any]
+    ) -> list[Tensor | None]:
+        (grad_BSD, grad_deepstack), tower, placement = grads, self.tower, self.placement
+        if self.trains:
+            graph_bytes = tower.block_bytes(self.groups) * len(tower.module.blocks) + held_bytes(tower.module)
             offload.make_room(graph_bytes)
-            with ctx.random.replayed(), tower.checkpointing(allowed=budget.headroom() < graph_bytes):
-                for group in groups:
+            if grad_deepstack is None:  # This rank holds no visual token, and the mergers still need a gradient.
+                grad_deepstack = grad_BSD.new_empty(tower.levels, 0, grad_BSD.shape[2])
+            grad_rows = grad_BSD.flatten(0, 1)
+            with tower.checkpointing(allowed=budget.headroom() < graph_bytes):
+                for group in self.groups:
                     span = slice(group.first, group.last)
-                    grads = [_rows_or_zeros(grad_rows, placement.row_N[span])]
-                    grads += [_rows_or_zeros(level, placement.deepstack_row_N[span]) for level in grad_deepstack]
-                    _backward_group(tower, group, grads, last=group is groups[-1])
-        grad_text = grad_BSD.masked_fill(placement.is_visual_BS1, 0) if ctx.needs_input_grad[0] else None
-        return grad_text, None, None, None, None
+                    own = [_rows_or_zeros(grad_rows, placement.row_N[span])]
+                    own += [_rows_or_zeros(level, placement.deepstack_row_N[span]) for level in grad_deepstack]
+                    self._backward_group(sums, group, own)
+        return [grad_BSD.masked_fill(placement.is_visual_BS1, 0) if needs_grad[0] else None]
 
-
-def _backward_group(tower: Tower, group: Group, grads: list[Tensor], last: bool) -> None:
-    with torch.enable_grad():
-        features = tower.encode(group, grads[0].device)
-    trained = [level for level, output in enumerate(features) if output.requires_grad]
-    repeated.backward_part(tower.module, [features[i] for i in trained], [grads[i] for i in trained], [], last)
+    def _backward_group(self, sums: GradientSums, group: Group, grads: list[Tensor]) -> None:
+        with torch.enable_grad():
+            features = self.tower.encode(group, grads[0].device)
+        trained = [level for level, output in enumerate(features) if output.requires_grad]
+        sums.backward([features[i] for i in trained], [grads[i] for i in trained], [])
 
 
 def _rows_or_zeros(matrix: Tensor, rows: Tensor) -> Tensor:

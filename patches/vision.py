@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from megatron_memfix import handshake, report
-from megatron_memfix.patches import repeated, upstream
+from megatron_memfix.patches import parts, upstream
 from megatron_memfix.patches.frames import GRIDS, Frames
 from megatron_memfix.patches.pixel_cast import CastingCollator
 from megatron_memfix.patches.towers import Placement, Tower
@@ -96,19 +96,18 @@ def _forward(stock: Callable[..., Any], model: Any, args: tuple, kwargs: dict[st
 
 def _embed(wrapper: Any, stock: Callable[..., Any], embeddings_BSD: Tensor, **batch: Any) -> Any:
     pixels = {name: batch[name] for name in GRIDS if batch.get(name) is not None}
-    if not pixels:
-        return stock(embeddings_BSD, **batch)
-    handshake.verify()
     tower, device = Tower(wrapper.visual), embeddings_BSD.device
+    if not pixels:
+        return _embed_as_stock(tower, stock, embeddings_BSD, batch)
+    handshake.verify()
     frames = Frames(batch, wrapper.visual.config.spatial_merge_size)
     groups = frames.groups(tower.group_tokens, tower.sharing_ranks)
     if tower.trains and len(groups) == 1:
         report.count(PATCH, 0)
-        return stock(
-            embeddings_BSD, **batch | {name: rows.to(device, non_blocking=True) for name, rows in pixels.items()}
-        )
+        on_device = {name: rows.to(device, non_blocking=True) for name, rows in pixels.items()}
+        return _embed_as_stock(tower, stock, embeddings_BSD, batch | on_device)
     report.count(PATCH, len(groups))
-    repeated.remark_on_dropout(PATCH, tower.module)
+    parts.remark_on_dropout(PATCH, tower.module)
 
     no_pixels = {name: torch.empty(len(rows), 0, device=device) for name, rows in pixels.items()}
     with upstream.shadow(wrapper, "visual", _RowNumbers(wrapper.visual, frames.tokens)):
@@ -118,6 +117,12 @@ def _embed(wrapper: Any, stock: Callable[..., Any], embeddings_BSD: Tensor, **ba
     placement = Placement(numbered["inputs_embeds"], numbered["deepstack_visual_embeds"], frames.tokens)
     merged_BSD, deepstack = tower.embed(embeddings_BSD, groups, placement)
     return numbered | {"inputs_embeds": merged_BSD, "deepstack_visual_embeds": deepstack if tower.levels else None}
+
+
+def _embed_as_stock(tower: Tower, stock: Callable[..., Any], embeddings_BSD: Tensor, batch: dict[str, Any]) -> Any:
+    with tower.checkpointing(allowed=True), parts.run_whole(tower.module) as join:
+        result = stock(embeddings_BSD, **batch)
+    return result | {"inputs_embeds": join(result["inputs_embeds"])} if isinstance(result, dict) else join(result)
 
 
 class _RowNumbers:

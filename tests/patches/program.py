@@ -16,7 +16,9 @@ def build(vocabulary=64, layers=2, **options):
     from megatron.core.transformer import TransformerConfig
 
     megatron_memfix.enable()
-    parallel_state.initialize_model_parallel(expert_model_parallel_size=dist.get_world_size())
+    if not parallel_state.is_initialized():
+        ranks = options.get("expert_model_parallel_size", dist.get_world_size())
+        parallel_state.initialize_model_parallel(expert_model_parallel_size=ranks)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     defaults = {
         "num_moe_experts": 4,

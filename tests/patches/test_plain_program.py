@@ -131,7 +131,7 @@ def _dropout_over_tiles(options):
     actual = step(model)
     assert not torch.allclose(stock["losses"], actual["losses"], atol=1e-3)
     model.config.recompute_granularity = None
-    moe_tiles._run = lambda layer, *inputs: moe_tiles._forward_tiles(layer.experts, *inputs)  # plain autograd
+    moe_tiles._run = lambda layer, tiling, *inputs: moe_tiles._Tiles(layer.experts, tiling).forward(*inputs)[0]
     use("moe_tiles", chunk_tokens=16)
     assert_same(actual, step(model))
     return report.account.remarks["moe_tiles"]

@@ -1,0 +1,108 @@
+"""Adds up the parameter gradients of a module's parts, so that autograd receives one gradient per parameter."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_memfix.kernels.accumulation import will_accumulate
+
+
+class _Sum:
+    """The latest part's gradient waits in `latest`, so that a single part's reaches autograd untouched."""
+
+    def __init__(self, parameter: nn.Parameter) -> None:
+        self.parameter: Any = parameter
+        self.earlier: Tensor | None = None
+        self.latest: Tensor | None = None
+        # Where DDP's hook would put the sum anyway, the earlier parts go straight there and take no memory.
+        self.goes_to_main_grad = getattr(parameter, "main_grad", None) is not None and will_accumulate(parameter)
+
+    def fold(self) -> None:
+        grad, self.latest = self.latest, None
+        if grad is None or self._is_dummy():
+            return
+        if self.goes_to_main_grad:
+            self.parameter.main_grad.add_(grad)
+        elif self.earlier is None:
+            self.earlier = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
+        else:
+            self.earlier.add_(grad)
+
+    def result(self) -> Tensor | None:
+        if self.earlier is None:
+            return self.latest
+        return (self.earlier if self.latest is None else self.earlier.add_(self.latest)).to(self.parameter.dtype)
+
+    def _is_dummy(self) -> bool:
+        """By the rule of DDP's hook: a fused kernel has added to `main_grad`, and returned uninitialised memory."""
+        parameter = self.parameter
+        return getattr(parameter, "grad_added_to_main_grad", False) and not getattr(parameter, "zero_out_wgrad", False)
+
+
+class GradientSums:
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self._parameters, self._sums = parameters, [_Sum(parameter) for parameter in parameters]
+
+    def backward(self, outputs: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:
+        """Adds one part's parameter gradients to the sums, and returns the gradients of `inputs`, which are leaves."""
+        for each in self._sums:
+            each.fold()
+        wanted = [leaf for leaf in inputs if leaf.requires_grad]
+        found = iter(torch.autograd.grad(outputs, [*wanted, *self._parameters], grads, allow_unused=True))
+        results = [next(found) if leaf.requires_grad else None for leaf in inputs]
+        for each, grad in zip(self._sums, found, strict=True):
+            each.latest = grad
+        return results
+
+    def results(self) -> list[Tensor | None]:
+        return [each.result() for each in self._sums]
+
+    @contextlib.contextmanager
+    def collecting(self, parts: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for parameter in self._parameters:
+                if parameter._backward_hooks:
+                    stack.enter_context(_without_hooks(parameter))
+                if parts > 1 and _has_narrow_main_grad(parameter):
+                    stack.enter_context(_with_wide_main_grad(parameter))
+            yield
+
+
+def held_bytes(module: nn.Module) -> int:
+    """What the sums may hold beside a part: its gradients, and fp32 totals unless `main_grad` is one."""
+    total = 0
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            has_total = getattr(parameter, "main_grad", None) is not None and not _has_narrow_main_grad(parameter)
+            total += parameter.nbytes + (0 if has_total else parameter.numel() * torch.float32.itemsize)
+    return total
+
+
+def _has_narrow_main_grad(parameter: Tensor) -> bool:
+    main_grad = getattr(parameter, "main_grad", None)
+    return main_grad is not None and main_grad.element_size() < torch.float32.itemsize
+
+
+@contextlib.contextmanager
+def _with_wide_main_grad(parameter: Any) -> Iterator[None]:
+    """A 16-bit `main_grad` is rounded once, as in stock, and not once per part."""
+    narrow, parameter.main_grad = parameter.main_grad, torch.zeros_like(parameter.main_grad, dtype=torch.float32)
+    try:
+        yield
+        narrow.add_(parameter.main_grad)
+    finally:
+        parameter.main_grad = narrow
+
+
+@contextlib.contextmanager
+def _without_hooks(parameter: Any) -> Iterator[None]:
+    """A hook from `register_hook` must see the whole gradient once, and `autograd.grad` would show it every part."""
+    hooks = dict(parameter._backward_hooks)
+    parameter._backward_hooks.clear()
+    try:
+        yield
+    finally:
+        parameter._backward_hooks.update(hooks)
