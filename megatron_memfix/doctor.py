@@ -13,6 +13,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -25,6 +26,12 @@ from megatron_memfix.sizing import GIB, PAGE_BYTES
 
 PACKAGES = ("megatron-memfix", "ms-swift", "mcore-bridge", "megatron-core", "transformer-engine", "torch", "triton")
 COPIED_PAGES = 64
+CHUNK_TOKENS = 24
+USERS_OPTIONS = {
+    "packed": "packing",
+    "cross_entropy_loss_fusion": "fused loss",
+    "gradient_accumulation_fusion": "fused accumulation",
+}
 Check = tuple[bool | None, str, str]  # passed (None: for information), what, and the detail
 
 
@@ -116,16 +123,23 @@ def _hook_points() -> Iterator[Check]:
 
 
 def _gradients(console: Console) -> Iterator[Check]:
-    from megatron_memfix.parity import compare, launch, pair, tiny_data, tiny_models
+    """The stock run in fp32 is also the reference for the pair in bf16."""
+    from megatron_memfix.parity import compare, effects, launch, pair, tiny_data, tiny_models
 
     folder = Path(tempfile.mkdtemp(prefix="memfix-doctor-"))
     flags = tiny_models.write_model("qwen3_vl", folder / "model") | {"dataset": tiny_data.write_data("images", folder)}
-    job = pair.local_run(flags | {"train_iters": 2}, launch.TWO_RANK_MOE)
+    job = pair.local_run(flags | launch.PACKED | {"train_iters": 2}, launch.TWO_RANK_MOE)
     try:
-        difference = compare.compare(*pair.train_both(job, folder, console, chunk_tokens=24))
+        exact, patched = pair.train_both(job, folder / "fp32", console, CHUNK_TOKENS)
+        difference = compare.compare(exact, patched)
+        yield difference.is_same, "gradients", f"fp32 on {pair.hardware()}. {difference.verdict()}"
+        job = replace(job, flags=job.flags | launch.AS_USERS_TRAIN)
+        stock, patched = pair.train_both(job, folder / "bf16", console, CHUNK_TOKENS)
     except InputError as error:
         yield False, "gradients", str(error)
         return
-    yield difference.is_same, "gradients", f"on {pair.hardware()}. {difference.verdict()}"
-    if difference.is_same:
+    ratio, took_effect = compare.compare_errors(exact, stock, patched), effects.read(stock)
+    options = ", ".join(label if took_effect[name] else f"no {label}" for name, label in USERS_OPTIONS.items())
+    yield ratio.is_same, "gradients", f"bf16 ({options}) on {pair.hardware()}. {ratio.verdict()}"
+    if difference.is_same and ratio.is_same:
         shutil.rmtree(folder)

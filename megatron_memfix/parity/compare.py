@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ GRADIENT_TOLERANCE = 1e-4  # relative, in the L2 norm
 # A gradient that is zero in exact arithmetic, as a key bias's is, holds only rounding. It is measured against this
 # share of the step's largest one.
 NOISE_SHARE = 1e-5
+# In bf16 and FP8, the patched run's error against an fp32 run may be this many times stock's.
+ERROR_RATIO = 1.5
+# Stock's own error in one number may be near zero by chance, so it counts as at least a rounding in bf16.
+LEAST_LOSS_ERROR = 2**-9
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,28 @@ class Difference:
 
     def verdict(self) -> str:
         apart = f"losses within {self.loss:.0e}, and {self.gradients:,} gradients within {self.gradient:.0e}"
+        return f"Same result: {apart}." if self.is_same else f"DIFFERENT: {apart}. The worst is {self.worst}."
+
+
+@dataclass(frozen=True)
+class ErrorRatio:
+    """The patched run's errors against an fp32 run, over stock's."""
+
+    loss: float
+    gradient: float
+    worst: str
+    gradients: int
+    stock_error: float  # the median over the gradients
+
+    @property
+    def is_same(self) -> bool:
+        return max(self.loss, self.gradient) <= ERROR_RATIO
+
+    def verdict(self) -> str:
+        apart = (
+            f"against fp32, the errors of the loss and of {self.gradients:,} gradients are at most "
+            f"{max(self.loss, self.gradient):.2f} times stock's (typically {self.stock_error:.0e})"
+        )
         return f"Same result: {apart}." if self.is_same else f"DIFFERENT: {apart}. The worst is {self.worst}."
 
 
@@ -56,20 +83,40 @@ def compare(stock: Path, patched: Path) -> Difference:
     pairs = [
         pair for name in ("loss", "eval_loss") for pair in zip(losses(stock, name), losses(patched, name), strict=True)
     ]
-    names = [sorted(file.name for file in folder.glob("gradients-*.pt")) for folder in (stock, patched)]
-    if not pairs or not names[0] or names[0] != names[1]:
-        raise ValueError(f"{stock} and {patched} do not hold the same steps and ranks")
+    if not pairs:
+        raise ValueError(f"{stock} and {patched} hold no losses")
+    errors = _gradient_errors(stock, patched, "*")
+    worst = max(errors, key=errors.__getitem__)
+    return Difference(max(_nan_as_inf(abs(a - b)) for a, b in pairs), errors[worst], worst, len(errors))
+
+
+def compare_errors(exact: Path, stock: Path, patched: Path) -> ErrorRatio:
+    """For the first step of two runs in low precision, and of `exact`, which is in fp32."""
+    allowed, errors = (_gradient_errors(exact, run, "1") for run in (stock, patched))
+    if math.inf in allowed.values():
+        raise ValueError(f"{stock} holds gradients that are not finite")
+    # A gradient of a few numbers may be nearly exact by chance, so none is held to less than the median.
+    typical = statistics.median(error for error in allowed.values() if error)
+    ratios = {key: error / max(allowed[key], typical) for key, error in errors.items()}
+    worst = max(ratios, key=ratios.__getitem__)
+    stock_loss, patched_loss = (_nan_as_inf(abs(losses(run)[0] - losses(exact)[0])) for run in (stock, patched))
+    return ErrorRatio(patched_loss / max(stock_loss, LEAST_LOSS_ERROR), ratios[worst], worst, len(ratios), typical)
+
+
+def _gradient_errors(reference: Path, run: Path, steps: str) -> dict[str, float]:
+    names = [sorted(file.name for file in folder.glob(f"gradients-step{steps}-*.pt")) for folder in (reference, run)]
+    if not names[0] or names[0] != names[1]:
+        raise ValueError(f"{reference} and {run} do not hold the same steps and ranks")
     errors = {}
     for name in names[0]:
-        expected, actual = (torch.load(folder / name, mmap=True) for folder in (stock, patched))
+        expected, actual = (torch.load(folder / name, mmap=True) for folder in (reference, run))
         norms = {key: float(gradient.norm()) for key, gradient in expected.items()}
         if expected.keys() != actual.keys() or not any(norms.values()):
             raise ValueError(f"{name}: the gradients are all zero, or are not of the same parameters")
         floor = NOISE_SHARE * max(norms.values())
         for key, norm in norms.items():
             errors[f"{name}: {key}"] = _nan_as_inf(float((actual[key] - expected[key]).norm()) / max(norm, floor))
-    worst = max(errors, key=errors.__getitem__)
-    return Difference(max(_nan_as_inf(abs(a - b)) for a, b in pairs), errors[worst], worst, len(errors))
+    return errors
 
 
 def _nan_as_inf(error: float) -> float:

@@ -1,4 +1,4 @@
-"""Starts the real `megatron` command for a few fp32 steps, on the stand-in or on real GPUs."""
+"""Starts the real `megatron` command for a few steps, on the stand-in or on real GPUs."""
 
 import contextlib
 import os
@@ -48,9 +48,15 @@ FLAGS: dict[str, Any] = {
     "dataset_num_proc": 1,
 }
 TWO_RANK_MOE = {"tensor_model_parallel_size": 2, "expert_model_parallel_size": 2, "sequence_parallel": True}
+# Swift's defaults for precision, packing and fusion. Routing diverges once the weights do, so one step is compared.
+AS_USERS_TRAIN = {"bf16": True, "torch_dtype": "bfloat16", "padding_free": True, "train_iters": 1}
+AS_USERS_TRAIN |= {"cross_entropy_loss_fusion": True, "gradient_accumulation_fusion": True}
+LOW_PRECISION = re.compile("bf16|torch_dtype|fp8_|cross_entropy_|main_grads_dtype|use_precision_aware")
+PACKED = {"micro_batch_size": 2, "global_batch_size": 4}
 SWIFT3_MODEL_TYPES = {"qwen3_vl_moe": "qwen3_moe_vl"}
 # Flash attention has no fp32 kernel, and packed sequences need it.
-ON_GPU = {"attention_backend": "unfused", "padding_free": False}
+FP32_ON_GPU = {"attention_backend": "unfused", "padding_free": False}
+BF16_ON_GPU = {"attention_backend": "auto"}  # flash-attn, or else cuDNN
 
 
 @dataclass(frozen=True)
@@ -72,10 +78,19 @@ class Run:
         variables = {name: str(value) for name, value in chosen.items() if value is not None}
         return replace(self, env={settings.SWITCH: "1"} | variables | self.env)
 
+    def in_fp32(self) -> "Run":
+        """The reference for a run in bf16 or FP8."""
+        flags = {name: value for name, value in self.flags.items() if not LOW_PRECISION.match(name)}
+        if self.on_gpu:
+            flags |= FP32_ON_GPU
+        return replace(self, flags=flags)
+
     def words(self, folder: Path) -> list[str]:
-        device = ON_GPU if self.on_gpu else {"ddp_backend": "gloo"}
+        on_gpu = BF16_ON_GPU if self.flags.get("bf16") else FP32_ON_GPU
+        device = on_gpu if self.on_gpu else {"ddp_backend": "gloo"}
         flags = FLAGS | device | {"output_dir": folder} | self.flags
-        return to_words(_in_release(flags, swift_version()))
+        version = swift_version()
+        return to_words(in_release(flags, version) | _needed_by_release(flags, version))
 
 
 class RunFailed(RuntimeError):
@@ -110,10 +125,16 @@ def prepare(run: Run, folder: Path) -> dict[str, str]:
     }
     if run.on_gpu:
         env |= {"NVIDIA_TF32_OVERRIDE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # TF32 would blur the comparison
+        env["CUDA_VISIBLE_DEVICES"] = first_devices(env.get("CUDA_VISIBLE_DEVICES"), run.ranks)
     else:
         env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         env["TRITON_INTERPRET"] = str(int(run.interpret_kernels))
     return env | run.env
+
+
+def first_devices(visible: str | None, count: int) -> str:
+    """Swift refuses a number of visible GPUs that the ranks do not divide, and spreads a rank over the spare ones."""
+    return ",".join(visible.split(",")[:count] if visible else map(str, range(count)))
 
 
 def execute(run: Run, folder: Path) -> Path:
@@ -147,7 +168,7 @@ def swift_version() -> Version:
     return parse_version(installed_versions()["ms-swift"])
 
 
-def _in_release(flags: dict[str, Any], version: Version) -> dict[str, Any]:
+def in_release(flags: dict[str, Any], version: Version) -> dict[str, Any]:
     """The newest release's flags, as an earlier one spells them."""
     table, spelt = known_flags(), {}
     earlier = {now: before for before, now in (RENAMED | NEGATED).items() if table[before].exists_in(version)}
@@ -157,12 +178,17 @@ def _in_release(flags: dict[str, Any], version: Version) -> dict[str, Any]:
             spelt[name] = value
         elif name in earlier and value is not None:
             spelt[earlier[name]] = not value if earlier[name] in NEGATED else value
-    if version < (4, 6):
-        spelt["merge_lora"] = True  # some cannot save an adapter of stacked experts alone
-    if version < (4,):
-        spelt |= {"load_safetensors": True, "max_position_embeddings": flags["max_length"]}
-        spelt |= {"distributed_backend": flags.get("ddp_backend"), "save": flags["output_dir"]}
-        spelt["model_type"] = SWIFT3_MODEL_TYPES.get(flags.get("model_type", ""), flags.get("model_type"))
-        if flags["recompute_granularity"] == "none":  # the least that swift 3 offers is attention's core alone
-            spelt["recompute_granularity"] = "selective"
     return spelt
+
+
+def _needed_by_release(flags: dict[str, Any], version: Version) -> dict[str, Any]:
+    needed: dict[str, Any] = {}
+    if version < (4, 6):
+        needed["merge_lora"] = True  # some cannot save an adapter of stacked experts alone
+    if version < (4,):
+        needed |= {"load_safetensors": True, "max_position_embeddings": flags["max_length"]}
+        needed |= {"distributed_backend": flags.get("ddp_backend"), "save": flags["output_dir"]}
+        needed["model_type"] = SWIFT3_MODEL_TYPES.get(flags.get("model_type", ""), flags.get("model_type"))
+        if flags["recompute_granularity"] == "none":  # the least that swift 3 offers is attention's core alone
+            needed["recompute_granularity"] = "selective"
+    return needed

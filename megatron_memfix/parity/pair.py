@@ -22,16 +22,15 @@ def require_stack() -> None:
         raise InputError(f"{', '.join(missing)} must be installed. `make demo` makes an environment with all of them.")
 
 
-@cache  # the stand-in, once installed, would pass for both
+@cache  # The stand-in, once installed, would pass for a GPU.
 def real_gpus() -> int:
     """How many can run the real stack. With none, the stand-in runs on the CPU."""
     return torch.cuda.device_count() if engine.is_compiled() else 0
 
 
 def hardware() -> str:
-    if real_gpus():
-        return f"{torch.cuda.get_device_name()} with Transformer Engine"
-    return "the CPU, with a stand-in for CUDA and Transformer Engine"
+    device = torch.cuda.get_device_name() if real_gpus() else "the CPU"
+    return f"{device} with {engine.describe(compiled=bool(real_gpus()))}"
 
 
 def local_run(flags: dict[str, Any], two_rank_flags: dict[str, Any], **options: Any) -> Run:
@@ -41,13 +40,17 @@ def local_run(flags: dict[str, Any], two_rank_flags: dict[str, Any], **options: 
 
 def train_both(run: Run, folder: Path, console: Console, chunk_tokens: int) -> tuple[Path, Path]:
     """Raises InputError with the log's path if either fails."""
-    runs = {"stock": replace(run, interpret_kernels=False), "patched": run.patched(chunk_tokens)}
-    for name, each in runs.items():
-        console.print(f"Running `megatron sft`, {name}, on {run.ranks} rank{'s' * (run.ranks > 1)} ...")
-        try:
-            launch.execute(each, folder / name)
-        except launch.RunFailed as failure:
-            raise InputError(
-                f"the {name} run failed with `{failure.cause}`. See {folder / name / launch.LOG}."
-            ) from None
-    return folder / "stock", folder / "patched"
+    stock = train("stock", replace(run, interpret_kernels=False), folder, console)
+    return stock, train("patched", run.patched(chunk_tokens), folder, console)
+
+
+def train(name: str, run: Run, folder: Path, console: Console) -> Path:
+    console.print(f"Running `megatron sft`, {name}, in {dtype(run)} on {run.ranks} rank{'s' * (run.ranks > 1)} ...")
+    try:
+        return launch.execute(run, folder / name)
+    except launch.RunFailed as failure:
+        raise InputError(f"the {name} run failed with `{failure.cause}`. See {folder / name / launch.LOG}.") from None
+
+
+def dtype(run: Run) -> str:
+    return "bf16" if run.flags.get("bf16") else "fp32"

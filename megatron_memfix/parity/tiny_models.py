@@ -194,6 +194,7 @@ def write_model(family: str, folder: Path) -> dict[str, Any]:
                 parameter -= 4
             if parameter.dim() == 1 or not parameter.any():  # norms of one and biases of zero would hide mistakes
                 parameter += 0.1 * torch.randn_like(parameter)
+            parameter.copy_(parameter.bfloat16())  # Runs in fp32 and in bf16 then start from the same weights.
     model.save_pretrained(folder)
     made.processor().save_pretrained(folder)
     if family.startswith("qwen3_vl"):

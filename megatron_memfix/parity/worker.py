@@ -14,8 +14,10 @@ import torch
 
 from megatron_memfix import standin
 from megatron_memfix.parity import earlier_swift
+from megatron_memfix.parity.effects import Effects
 from megatron_memfix.parity.hooks import wrap
 from megatron_memfix.parity.launch import RUN_FILE, Run, swift_version
+from megatron_memfix.patches.upstream import arguments
 
 TRAINER = "swift.megatron.trainers.base"
 QWEN_TEMPLATES = "swift.template.templates.qwen", "swift.llm.template.template.qwen"  # swift 4 and 3
@@ -25,7 +27,9 @@ def start() -> None:
     file = Path(os.environ[RUN_FILE])
     run: Run = pickle.loads(file.read_bytes())
     if not run.on_gpu:
+        os.environ["TRITON_INTERPRET"] = "1"  # Transformer Engine's own Triton kernels read this as they are imported.
         standin.install()
+        os.environ["TRITON_INTERPRET"] = str(int(run.interpret_kernels))
     if swift_version() < (4, 6):
         earlier_swift.install(run.on_gpu)
     for templates in QWEN_TEMPLATES:
@@ -56,35 +60,50 @@ def _start_meter(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: d
     stock(*args, **kwargs)
 
 
+def _randomise_new_adapters(model: Any) -> None:
+    """A new adapter's B is zero, which would make A's gradient zero too.
+
+    The values follow from the name and fit in bf16, so that replicas agree, and so do runs of different dtypes.
+    """
+    adapters = {name: weight for name, weight in model.named_parameters() if "lora_" in name and weight.requires_grad}
+    if not any(weight.any() for name, weight in adapters.items() if "lora_B" in name):
+        for name, weight in adapters.items():
+            by_name = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            scale = 0.02 if "lora_B" in name else weight.shape[-1] ** -0.5
+            weight.data.copy_((scale * torch.randn(weight.shape, generator=by_name)).bfloat16())
+
+
 class Recorder:
     def __init__(self, run: Run, folder: Path) -> None:
         self.run, self.folder = run, folder
         self.models: list[Any] = []
-        self.steps = itertools.count(1)
+        self.steps, self.effects = itertools.count(1), Effects(folder)
+        self.configs: list[Any] = []
 
     def take_model(self, stock: Callable[..., Any], ddp: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        """A new adapter's B is zero, which would make A's gradient zero too."""
-        model = kwargs["module"] if "module" in kwargs else args[2]
-        for name, weight in model.named_parameters():
-            if "lora_B" in name and weight.requires_grad and not weight.any():
-                by_name = torch.Generator().manual_seed(zlib.crc32(name.encode()))  # so that replicas agree
-                weight.data.copy_(0.02 * torch.randn(weight.shape, generator=by_name))
-        self.models.append(model)
+        call = arguments(stock, args, kwargs)
+        _randomise_new_adapters(call["module"])
+        self.models.append(call["module"])
         stock(*args, **kwargs)
+        self.configs = [call["config"], ddp.ddp_config]
 
     def step(self, stock: Callable[..., Any], optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Gradients are taken before clipping, since Adam would hide one that is doubled."""
+        trained = {
+            f"{chunk}.{name}": weight
+            for chunk, model in enumerate(self.models)
+            for name, weight in model.named_parameters()
+            if weight.requires_grad
+        }
+        self.effects.write(trained)
         if self.run.record_gradients:
-            gradients = {
-                f"{chunk}.{name}": torch.from_numpy(weight.main_grad.float().cpu().numpy())  # not the whole buffer
-                for chunk, model in enumerate(self.models)
-                for name, weight in model.named_parameters()
-                if weight.requires_grad
-            }
+            # Through numpy, or each one would be saved with the whole buffer that it is a view of.
+            gradients = {name: torch.from_numpy(each.main_grad.float().cpu().numpy()) for name, each in trained.items()}
             torch.save(gradients, self.folder / f"gradients-step{next(self.steps)}-rank{os.environ['RANK']}.pt")
         return stock(*args, **kwargs)
 
     def train_step(self, stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self.effects.note_settings(trainer.args, *self.configs)
         torch.cuda.reset_peak_memory_stats()
         result = stock(*args, **kwargs)
         levels = {"peak": torch.cuda.max_memory_allocated(), "resting": torch.cuda.memory_allocated()}

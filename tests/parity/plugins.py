@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 
 import torch
 
@@ -77,7 +78,12 @@ def unknown_tower():
 
 
 def doubled_gradient():
-    from megatron_memfix.patches import repeated
+    def backward(stock, sums, args, kwargs):
+        outputs, grads, inputs = args
+        return [None if grad is None else grad / 2 for grad in stock(outputs, [2 * grad for grad in grads], inputs)]
 
-    accumulate = repeated._accumulate
-    repeated._accumulate = lambda parameter, grad: accumulate(parameter, 2 * grad)
+    wrap("megatron_memfix.patches.gradient_sums", "GradientSums.backward", backward)
+
+
+def no_apex():
+    sys.modules["apex"] = None

@@ -62,7 +62,7 @@ def backward_raises():
             raise ArithmeticError("injected in backward")
         return stock(*args, **kwargs)
 
-    wrap("megatron_memfix.patches.repeated", "backward_part", backward_part)
+    wrap("megatron_memfix.patches.gradient_sums", "GradientSums.backward", backward_part)
 
 
 def experts_run_out_of_memory():

@@ -1,181 +1,29 @@
 """Stock against patched through the real training script: every loss, and every parameter's gradient on every rank."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import pytest
 
 from megatron_memfix.handshake import installed_versions
-from megatron_memfix.parity import compare, launch
+from megatron_memfix.parity import launch
 from megatron_memfix.parity.launch import TWO_RANK_MOE, Run
 from tests.parity import plugins, warm
+from tests.parity.scenarios import (
+    BF16,
+    MOE,
+    SCENARIOS,
+    Scenario,
+    assert_same,
+    assert_took_effect,
+    difference,
+    run_both,
+)
 
 pytestmark = pytest.mark.slow
 
-FULL = {"tuner_type": "full", "target_modules": None}
-TOWER = {"freeze_vit": False, "freeze_aligner": False}
-FUSED = {"gradient_accumulation_fusion": True, "overlap_grad_reduce": True, "overlap_param_gather": True}
-NO_RECOMPUTE = {"recompute_granularity": "none", "recompute_method": None, "recompute_num_layers": None}
-SELECTIVE = NO_RECOMPUTE | {"recompute_granularity": "selective"}
-EP2 = {"expert_model_parallel_size": 2}
-TP2 = {"tensor_model_parallel_size": 2}
-MTP = {"mtp_num_layers": 1}
-SHARED_MTP = FULL | FUSED | EP2 | {"mtp_num_layers": 2, "mtp_shared_weights": True, "padding_free": False}
-
-DENSE = "cross_entropy checkpoint_offload"
-MOE = f"{DENSE} moe_tiles unpermute dispatcher_leak"
-VISION_MOE = f"{MOE} vision"
-KEPT = "cross_entropy unpermute dispatcher_leak moe_offload"
-
-
-@dataclass
-class Scenario:
-    family: str
-    data: str
-    engaged: str  # the patches that must have done something
-    flags: dict
-    ranks: int = 2
-    command: str = "sft"
-    both: tuple = ()  # plugins
-    patched_only: tuple = ()
-    settings: dict = field(default_factory=dict)
-    kernels: bool = False
-
-
-SCENARIOS = {
-    "one_rank_video": Scenario("qwen3_vl", "mixed", VISION_MOE, {}, ranks=1, patched_only=(plugins.delayed_copies,)),
-    "tp2_ep2_video": Scenario("qwen3_vl", "video", VISION_MOE, TWO_RANK_MOE),
-    "pp2": Scenario("qwen3_vl", "images", VISION_MOE, {"pipeline_model_parallel_size": 2, "global_batch_size": 4}),
-    "dp2_trained_tower_fused": Scenario(
-        "qwen3_vl",
-        "images",
-        VISION_MOE,
-        FULL | TOWER | FUSED | EP2 | {"global_batch_size": 4},
-        settings={"chunk_tokens": 9},
-    ),
-    "tp2_lora_tower_micro_batch_2": Scenario(
-        "qwen3_vl",
-        "mixed",
-        VISION_MOE,
-        TWO_RANK_MOE | TOWER | {"micro_batch_size": 2, "padding_free": False, "moe_permute_fusion": False},
-    ),
-    "cp2_packing": Scenario(
-        "qwen3_vl", "mixed", VISION_MOE, EP2 | {"context_parallel_size": 2, "packing": True, "max_length": 400}
-    ),
-    "dpo": Scenario("qwen3_vl", "preferences", VISION_MOE, TWO_RANK_MOE | {"rlhf_type": "dpo"}, command="rlhf"),
-    "tied_tp2_evaluation": Scenario(
-        "qwen2_tied", "text", DENSE, FULL | FUSED | TP2 | {"split_dataset_ratio": 0.2, "eval_steps": 2}
-    ),
-    "tied_pp2_interleaved_pt": Scenario(
-        "qwen2_tied",
-        "plain",
-        DENSE,
-        FULL | {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2, "global_batch_size": 4},
-        command="pt",
-    ),
-    "rank_without_labels": Scenario(
-        "qwen3_moe",
-        "half_labelled",
-        MOE,
-        FULL | FUSED | EP2 | {"dataset_shuffle": False, "train_dataloader_shuffle": False},
-    ),
-    "four_ranks_two_layer_segments": Scenario(
-        "qwen3_moe", "text", MOE, TWO_RANK_MOE | {"expert_model_parallel_size": 4, "recompute_num_layers": 2}, ranks=4
-    ),
-    "all_tokens_to_one_rank": Scenario("qwen3_moe", "text", MOE, FULL | EP2, both=(plugins.all_tokens_to_first_rank,)),
-    "restless_budget": Scenario(
-        "qwen3_moe",
-        "text",
-        MOE,
-        EP2 | {"split_dataset_ratio": 0.1, "eval_steps": 3},
-        patched_only=(plugins.restless_budget, plugins.delayed_copies),
-        settings={"chunk_tokens": None},
-    ),
-    "triton_kernels": Scenario("qwen3_moe", "text", MOE, FULL | TWO_RANK_MOE | {"global_batch_size": 1}, kernels=True),
-    "default_budget": Scenario(
-        "qwen3_moe", "text", "cross_entropy moe_tiles", TWO_RANK_MOE, settings={"chunk_tokens": None, "gpu_gib": None}
-    ),
-    "no_recompute_tiles": Scenario("qwen2_moe", "text", "moe_tiles", FULL | FUSED | NO_RECOMPUTE | EP2),
-    "no_recompute_offload": Scenario(
-        "qwen3_moe",
-        "text",
-        KEPT,
-        FULL | FUSED | NO_RECOMPUTE | EP2,
-        patched_only=(plugins.delayed_copies,),
-        settings={"chunk_tokens": None},
-    ),
-    "selective_lora_dropout": Scenario(
-        "qwen3_moe",
-        "text",
-        KEPT,
-        TWO_RANK_MOE | SELECTIVE,
-        both=(plugins.lora_dropout,),
-        settings={"skip": "moe_tiles"},
-    ),
-    "lora_dropout_one_tile": Scenario(
-        "qwen3_moe",
-        "text",
-        MOE,
-        EP2 | {"recompute_num_layers": 2},
-        both=(plugins.lora_dropout,),
-        settings={"chunk_tokens": None},
-    ),
-    "selective_moe": Scenario(
-        "qwen2_moe", "text", "moe_tiles", EP2 | SELECTIVE | {"recompute_modules": ["moe", "layernorm"]}
-    ),
-    "selective_activation": Scenario(
-        "qwen3_moe", "text", "moe_tiles", FULL | EP2 | SELECTIVE | {"recompute_modules": ["moe_act"]}
-    ),
-    "selective_activation_offload": Scenario(
-        "qwen3_moe",
-        "text",
-        KEPT,
-        FULL | EP2 | SELECTIVE | {"recompute_modules": ["moe_act"]},
-        settings={"chunk_tokens": None},
-    ),
-    "shared_expert_overlap": Scenario(
-        "qwen2_moe", "text", MOE, FULL | TWO_RANK_MOE | {"moe_shared_expert_overlap": True}
-    ),
-    "tiles_without_kernels": Scenario("qwen3_moe", "text", "moe_tiles", EP2, settings={"skip": "unpermute"}),
-    "tiles_unfused": Scenario(
-        "qwen3_moe", "text", "moe_tiles", EP2 | FULL | {"moe_permute_fusion": False}, settings={"skip": "unpermute"}
-    ),
-    "capacity_and_etp2": Scenario(
-        "qwen3_moe",
-        "text",
-        f"{DENSE} unpermute dispatcher_leak",
-        FULL | TP2 | {"sequence_parallel": True, "expert_tensor_parallel_size": 2, "moe_expert_capacity_factor": 1.0},
-    ),
-    "qwen2_5_vl": Scenario("qwen2_5_vl", "mixed", f"{DENSE} vision", TP2 | {"freeze_aligner": False}),
-    "qwen3_5_mtp": Scenario("qwen3_5", "images", VISION_MOE, FULL | EP2 | MTP | {"padding_free": False}),
-    "qwen3_next_mtp": Scenario("qwen3_next", "text", MOE, FULL | EP2 | MTP | {"padding_free": False}),
-    "shared_mtp_fused": Scenario("qwen3_next", "text", MOE, SHARED_MTP),
-    "shared_mtp_no_recompute": Scenario("qwen3_next", "text", KEPT, SHARED_MTP | NO_RECOMPUTE),
-    "glm4_5v": Scenario("glm4_5v", "images", VISION_MOE, EP2 | TOWER, both=(plugins.without_token_types,)),
-    "deepseek_v3": Scenario("deepseek_v3", "text", MOE, FULL | EP2),
-    "unknown_tower": Scenario("qwen3_vl", "images", MOE, {}, ranks=1, patched_only=(plugins.unknown_tower,)),
-}
-
-
 NEWEST_SWIFT_ONLY = "dpo", "glm4_5v", "deepseek_v3", *(name for name in SCENARIOS if "mtp" in name)
 EVERY_TIME = "tp2_ep2_video", "pp2", "dp2_trained_tower_fused", "tied_tp2_evaluation", "no_recompute_offload"
-
-
-def run_both(scenario, tiny, folder):
-    flags = tiny(scenario.family, scenario.data) | scenario.flags
-    stock = Run(flags, scenario.ranks, scenario.command, plugins=plugins.named(*scenario.both), timeout_seconds=300)
-    patched = replace(
-        stock, plugins=plugins.named(*scenario.both, *scenario.patched_only), interpret_kernels=scenario.kernels
-    )
-    return warm.execute(stock, folder / "stock"), warm.execute(patched.patched(**scenario.settings), folder / "patched")
-
-
-def assert_same(stock, patched, engaged):
-    difference = compare.compare(stock, patched)
-    print(difference)
-    assert difference.is_same, difference
-    patches = compare.summary(patched)["patches"]
-    assert [name for name in engaged.split() if not patches[name]["calls"]] == [], patches
-    assert not (stock / "memfix.json").exists()
+EVERY_TIME += "bf16_lora", "bf16_cp2_tied_triton", "all_tokens_to_one_rank"
 
 
 @pytest.mark.parametrize(
@@ -187,22 +35,11 @@ def test_same_result_as_stock(name, tiny, tmp_path):
         pytest.skip("earlier releases lack this flag, cannot load this tiny model, or need vLLM")
     if name == "selective_moe" and not installed_versions()["megatron-core"].startswith(("0.15", "0.16")):
         scenario = replace(scenario, flags=scenario.flags | {"recompute_modules": ["moe"]})  # stock fails on layernorm
-    stock, patched = run_both(scenario, tiny, tmp_path)
-    assert_same(stock, patched, scenario.engaged)
-    summary = compare.summary(patched)
-    if name == "unknown_tower":
-        assert summary["patches"]["vision"]["state"] == "skipped"
-        assert "unknown vision tower" in summary["patches"]["vision"]["reason"]
-    if name == "default_budget":
-        assert summary["host_gib"] == 0
-        assert summary["patches"]["moe_tiles"]["calls"] == 3 * 2 * 4 * 2  # steps, micro-batches, layers and passes
-    if name == "all_tokens_to_one_rank":
-        assert summary["max_skew"] == pytest.approx(2, abs=0.05)
-        assert compare.losses(patched, "memfix_skew") == pytest.approx([2, 2, 2], abs=0.05)
-    if name == "shared_mtp_no_recompute":
-        assert "one MTP layer for several depths" in summary["patches"]["moe_tiles"]["reason"]
-    if name == "capacity_and_etp2":
-        assert "--expert_tensor_parallel_size 1" in summary["patches"]["moe_tiles"]["reason"]
+    stock, patched, exact = run_both(scenario, tiny, tmp_path)
+    assert_same(stock, patched, scenario.engaged, exact)
+    for run in (stock, patched):
+        assert_took_effect(scenario.flags, run)
+    scenario.check(patched)
 
 
 def test_the_variable_alone_switches_the_literal_command(tiny, tmp_path):
@@ -212,8 +49,28 @@ def test_the_variable_alone_switches_the_literal_command(tiny, tmp_path):
     assert (patched / launch.LOG).read_text().count("  checkpoint_offload") == 1
 
 
-def test_a_doubled_gradient_fails(tiny, tmp_path):
-    scenario = Scenario("qwen3_moe", "text", MOE, {"train_iters": 1}, ranks=1, patched_only=(plugins.doubled_gradient,))
-    difference = compare.compare(*run_both(scenario, tiny, tmp_path))
-    assert not difference.is_same
-    assert ".experts." in difference.worst
+@pytest.mark.parametrize(
+    "flags", [{"train_iters": 1}, BF16 | {"gradient_accumulation_fusion": False}], ids=["fp32", "bf16"]
+)
+def test_a_doubled_gradient_fails(flags, tiny, tmp_path):
+    scenario = Scenario("qwen3_moe", "text", MOE, flags, ranks=1, patched_only=(plugins.doubled_gradient,))
+    found = difference(*run_both(scenario, tiny, tmp_path))
+    assert not found.is_same
+    assert ".experts." in found.worst
+
+
+def test_an_option_that_upstream_turns_off_fails(tiny, tmp_path):
+    flags = {"gradient_accumulation_fusion": True, "train_iters": 1}
+    run = warm.execute(
+        Run(tiny("qwen3_moe", "text") | flags, 1, plugins=plugins.named(plugins.no_apex)), tmp_path / "run"
+    )
+    with pytest.raises(AssertionError):
+        assert_took_effect(flags, run)
+
+
+@pytest.mark.parametrize(("visible", "chosen"), [(None, "0,1"), ("4,5,6", "4,5"), ("GPU-a,GPU-b,GPU-c", "GPU-a,GPU-b")])
+def test_a_run_sees_only_its_own_gpus(visible, chosen, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert launch.prepare(Run({}, ranks=2, on_gpu=True), tmp_path)["CUDA_VISIBLE_DEVICES"] == chosen

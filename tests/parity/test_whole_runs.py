@@ -16,7 +16,7 @@ from megatron_memfix.parity import compare, launch, tiny_data
 from megatron_memfix.parity.hooks import wrap
 from megatron_memfix.parity.launch import TWO_RANK_MOE, Run
 from tests.parity import plugins, warm
-from tests.parity.test_parity import DENSE, FULL, MOE, assert_same
+from tests.parity.scenarios import DENSE, FULL, MOE, assert_same
 
 pytestmark = pytest.mark.slow
 EP2 = {"expert_model_parallel_size": 2}

@@ -5,6 +5,7 @@ A rank holds two equal chunks of every sample, and `bounds` counts this rank's t
 """
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,12 +34,19 @@ def thd_second_half_lse_correction(total: Tensor, step: Tensor, bounds: Tensor, 
     total[:, rows] = total[:, rows].logaddexp(step)
 
 
+def thd_out_correction(out: Tensor, step: Tensor, *rest: Any) -> None:
+    """Newer releases pass the log-sum-exp before this step too, and `out` is then normalised by that one."""
+    *earlier_lse, total_lse, step_lse, bounds, second_half, _ = rest
+    _add_step(out, step, earlier_lse[0] if earlier_lse else total_lse, total_lse, step_lse, bounds, second_half)
+
+
 @kernel(no_results, mutates=("out",))
-def thd_out_correction(
-    out: Tensor, step: Tensor, total_lse: Tensor, step_lse: Tensor, bounds: Tensor, second_half: bool, packed: bool
+def _add_step(
+    out: Tensor, step: Tensor, out_lse: Tensor, total_lse: Tensor, step_lse: Tensor, bounds: Tensor, second_half: bool
 ) -> None:
     rows = _half(bounds, 1) if second_half else torch.arange(len(out))
-    out[rows] = (out[rows] + step * (step_lse - total_lse[:, rows]).exp().T[..., None]).to(out.dtype)
+    out_share, step_share = ((lse - total_lse[:, rows]).exp().T[..., None] for lse in (out_lse[:, rows], step_lse))
+    out[rows] = (out[rows] * out_share + step * step_share).to(out.dtype)
 
 
 @kernel(no_results, mutates=("total",))

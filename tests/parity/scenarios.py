@@ -1,0 +1,262 @@
+"""The jobs that are trained stock and patched, and what must hold of each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import pytest
+
+from megatron_memfix.parity import compare, effects, launch
+from megatron_memfix.parity.launch import AS_USERS_TRAIN, PACKED, TWO_RANK_MOE, Run
+from tests.parity import plugins, warm
+
+FULL = {"tuner_type": "full", "target_modules": None}
+TOWER = {"freeze_vit": False, "freeze_aligner": False}
+FUSED = {"gradient_accumulation_fusion": True, "overlap_grad_reduce": True, "overlap_param_gather": True}
+NO_RECOMPUTE = {"recompute_granularity": "none", "recompute_method": None, "recompute_num_layers": None}
+SELECTIVE = NO_RECOMPUTE | {"recompute_granularity": "selective"}
+EP2 = {"expert_model_parallel_size": 2}
+TP2 = {"tensor_model_parallel_size": 2}
+MTP = {"mtp_num_layers": 1}
+SHARED_MTP = FULL | FUSED | EP2 | {"mtp_num_layers": 2, "mtp_shared_weights": True, "padding_free": False}
+
+DENSE = "cross_entropy checkpoint_offload"
+MOE = f"{DENSE} moe_tiles unpermute"
+VISION_MOE = f"{MOE} vision"
+UNTILED = "cross_entropy unpermute dispatcher_leak"
+KEPT = f"{UNTILED} moe_offload"
+
+
+@dataclass
+class Scenario:
+    family: str
+    data: str
+    engaged: str  # the patches that must have done something
+    flags: dict
+    ranks: int = 2
+    command: str = "sft"
+    both: tuple = ()  # plugins
+    patched_only: tuple = ()
+    settings: dict = field(default_factory=dict)
+    kernels: bool = False
+    check: Callable = lambda patched: None
+
+
+def reason_holds(patch, text):
+    def check(patched):
+        row = compare.summary(patched)["patches"][patch]
+        assert row["state"] == "skipped" and text in row["reason"]
+
+    return check
+
+
+def skew_is_two(patched):
+    assert compare.summary(patched)["max_skew"] == pytest.approx(2, abs=0.05)
+    assert compare.losses(patched, "memfix_skew") == pytest.approx([2, 2, 2], abs=0.05)
+
+
+def nothing_is_tiled_or_offloaded(patched):
+    summary = compare.summary(patched)
+    assert summary["host_gib"] == 0
+    assert summary["patches"]["moe_tiles"]["calls"] == 3 * 2 * 4 * 2  # steps, micro-batches, layers and passes
+    assert summary["patches"]["dispatcher_leak"]["calls"] == 0
+
+
+SCENARIOS = {
+    "one_rank_video": Scenario("qwen3_vl", "mixed", VISION_MOE, {}, ranks=1, patched_only=(plugins.delayed_copies,)),
+    "tp2_ep2_video": Scenario("qwen3_vl", "video", VISION_MOE, TWO_RANK_MOE),
+    "pp2": Scenario("qwen3_vl", "images", VISION_MOE, {"pipeline_model_parallel_size": 2, "global_batch_size": 4}),
+    "dp2_trained_tower_fused": Scenario(
+        "qwen3_vl",
+        "images",
+        VISION_MOE,
+        FULL | TOWER | FUSED | EP2 | {"global_batch_size": 4},
+        settings={"chunk_tokens": 9},
+    ),
+    "tp2_lora_tower_micro_batch_2": Scenario(
+        "qwen3_vl",
+        "mixed",
+        VISION_MOE,
+        TWO_RANK_MOE | TOWER | {"micro_batch_size": 2, "padding_free": False, "moe_permute_fusion": False},
+    ),
+    "cp2_packing": Scenario(
+        "qwen3_vl", "mixed", VISION_MOE, EP2 | {"context_parallel_size": 2, "packing": True, "max_length": 400}
+    ),
+    "dpo": Scenario("qwen3_vl", "preferences", VISION_MOE, TWO_RANK_MOE | {"rlhf_type": "dpo"}, command="rlhf"),
+    "tied_tp2_evaluation": Scenario(
+        "qwen2_tied", "text", DENSE, FULL | FUSED | TP2 | {"split_dataset_ratio": 0.2, "eval_steps": 2}
+    ),
+    "tied_pp2_interleaved_pt": Scenario(
+        "qwen2_tied",
+        "plain",
+        DENSE,
+        FULL | {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2, "global_batch_size": 4},
+        command="pt",
+    ),
+    "rank_without_labels": Scenario(
+        "qwen3_moe",
+        "half_labelled",
+        MOE,
+        FULL | FUSED | EP2 | {"dataset_shuffle": False, "train_dataloader_shuffle": False},
+    ),
+    "four_ranks_two_layer_segments": Scenario(
+        "qwen3_moe", "text", MOE, TWO_RANK_MOE | {"expert_model_parallel_size": 4, "recompute_num_layers": 2}, ranks=4
+    ),
+    "all_tokens_to_one_rank": Scenario(
+        "qwen3_moe", "text", MOE, FULL | EP2, both=(plugins.all_tokens_to_first_rank,), check=skew_is_two
+    ),
+    "restless_budget": Scenario(
+        "qwen3_moe",
+        "text",
+        MOE,
+        EP2 | {"split_dataset_ratio": 0.1, "eval_steps": 3},
+        patched_only=(plugins.restless_budget, plugins.delayed_copies),
+        settings={"chunk_tokens": None},
+    ),
+    "triton_kernels": Scenario("qwen3_moe", "text", MOE, FULL | TWO_RANK_MOE | {"global_batch_size": 1}, kernels=True),
+    "default_budget": Scenario(
+        "qwen3_moe",
+        "text",
+        "cross_entropy moe_tiles",
+        TWO_RANK_MOE,
+        settings={"chunk_tokens": None, "gpu_gib": None},
+        check=nothing_is_tiled_or_offloaded,
+    ),
+    "no_recompute_tiles": Scenario("qwen2_moe", "text", "moe_tiles", FULL | FUSED | NO_RECOMPUTE | EP2),
+    "no_recompute_offload": Scenario(
+        "qwen3_moe",
+        "text",
+        KEPT,
+        FULL | FUSED | NO_RECOMPUTE | EP2,
+        patched_only=(plugins.delayed_copies,),
+        settings={"chunk_tokens": None},
+    ),
+    "selective_lora_dropout": Scenario(
+        "qwen3_moe",
+        "text",
+        KEPT,
+        TWO_RANK_MOE | SELECTIVE,
+        both=(plugins.lora_dropout,),
+        settings={"skip": "moe_tiles"},
+    ),
+    "lora_dropout_one_tile": Scenario(
+        "qwen3_moe",
+        "text",
+        MOE,
+        EP2 | {"recompute_num_layers": 2},
+        both=(plugins.lora_dropout,),
+        settings={"chunk_tokens": None},
+    ),
+    "selective_moe": Scenario(
+        "qwen2_moe", "text", "moe_tiles", EP2 | SELECTIVE | {"recompute_modules": ["moe", "layernorm"]}
+    ),
+    "selective_activation": Scenario(
+        "qwen3_moe", "text", "moe_tiles", FULL | EP2 | SELECTIVE | {"recompute_modules": ["moe_act"]}
+    ),
+    "selective_activation_offload": Scenario(
+        "qwen3_moe",
+        "text",
+        KEPT,
+        FULL | EP2 | SELECTIVE | {"recompute_modules": ["moe_act"]},
+        settings={"chunk_tokens": None},
+    ),
+    "shared_expert_overlap": Scenario(
+        "qwen2_moe", "text", MOE, FULL | TWO_RANK_MOE | {"moe_shared_expert_overlap": True}
+    ),
+    "tiles_without_kernels": Scenario("qwen3_moe", "text", "moe_tiles", EP2, settings={"skip": "unpermute"}),
+    "tiles_unfused": Scenario(
+        "qwen3_moe", "text", "moe_tiles", EP2 | FULL | {"moe_permute_fusion": False}, settings={"skip": "unpermute"}
+    ),
+    "capacity_and_etp2": Scenario(
+        "qwen3_moe",
+        "text",
+        f"{DENSE} unpermute dispatcher_leak",
+        FULL | TP2 | {"sequence_parallel": True, "expert_tensor_parallel_size": 2, "moe_expert_capacity_factor": 1.0},
+        check=reason_holds("moe_tiles", "--expert_tensor_parallel_size 1"),
+    ),
+    "qwen2_5_vl": Scenario("qwen2_5_vl", "mixed", f"{DENSE} vision", TP2 | {"freeze_aligner": False}),
+    "qwen3_5_mtp": Scenario("qwen3_5", "images", VISION_MOE, FULL | EP2 | MTP | {"padding_free": False}),
+    "qwen3_next_mtp": Scenario("qwen3_next", "text", MOE, FULL | EP2 | MTP | {"padding_free": False}),
+    "shared_mtp_fused": Scenario("qwen3_next", "text", MOE, SHARED_MTP),
+    "shared_mtp_no_recompute": Scenario("qwen3_next", "text", "cross_entropy moe_tiles", SHARED_MTP | NO_RECOMPUTE),
+    "glm4_5v": Scenario("glm4_5v", "images", VISION_MOE, EP2 | TOWER, both=(plugins.without_token_types,)),
+    "deepseek_v3": Scenario("deepseek_v3", "text", MOE, FULL | EP2),
+    "unknown_tower": Scenario(
+        "qwen3_vl",
+        "images",
+        MOE,
+        {},
+        ranks=1,
+        patched_only=(plugins.unknown_tower,),
+        check=reason_holds("vision", "unknown vision tower"),
+    ),
+}
+
+BF16 = AS_USERS_TRAIN | PACKED
+HALF_GRADIENTS = {"use_precision_aware_optimizer": True, "main_grads_dtype": "bf16"}
+FP8 = {"fp8_format": "e4m3"}
+SCENARIOS |= {
+    "bf16_lora": Scenario("qwen3_vl", "mixed", VISION_MOE, BF16 | TWO_RANK_MOE),
+    "bf16_full_trained_tower": Scenario(
+        "qwen3_vl", "images", VISION_MOE, BF16 | FULL | TOWER | FUSED | EP2 | {"global_batch_size": 8}
+    ),
+    "bf16_offload": Scenario(
+        "qwen3_moe",
+        "text",
+        KEPT,
+        BF16 | FULL | SELECTIVE | EP2,
+        patched_only=(plugins.delayed_copies,),
+        settings={"chunk_tokens": None},
+    ),
+    "bf16_half_gradients": Scenario(
+        "qwen3_moe", "text", MOE, BF16 | FULL | EP2 | HALF_GRADIENTS, settings={"chunk_tokens": 2}
+    ),
+    "bf16_cp2_tied_triton": Scenario(
+        "qwen2_tied", "text", DENSE, BF16 | FULL | {"context_parallel_size": 2, "global_batch_size": 2}, kernels=True
+    ),
+    **{
+        f"fp8_{recipe}": Scenario(
+            "qwen3_moe",
+            "text",
+            UNTILED,
+            BF16 | FULL | EP2 | FP8 | {"fp8_recipe": recipe},
+            check=reason_holds("checkpoint_offload", "FP8"),
+        )
+        for recipe in ("delayed", "tensorwise", "blockwise")
+    },
+}
+
+
+def run_both(scenario, tiny, folder):
+    flags = tiny(scenario.family, scenario.data) | scenario.flags
+    stock = Run(flags, scenario.ranks, scenario.command, plugins=plugins.named(*scenario.both), timeout_seconds=600)
+    patched = replace(
+        stock, plugins=plugins.named(*scenario.both, *scenario.patched_only), interpret_kernels=scenario.kernels
+    )
+    exact = warm.execute(stock.in_fp32(), folder / "exact") if flags.get("bf16") else None
+    runs = warm.execute(stock, folder / "stock"), warm.execute(patched.patched(**scenario.settings), folder / "patched")
+    return *runs, exact
+
+
+def difference(stock, patched, exact=None):
+    return compare.compare_errors(exact, stock, patched) if exact else compare.compare(stock, patched)
+
+
+def assert_same(stock, patched, engaged, exact=None):
+    found = difference(stock, patched, exact)
+    print(found)
+    assert found.is_same, found
+    patches = compare.summary(patched)["patches"]
+    assert [name for name in engaged.split() if not patches[name]["calls"]] == [], patches
+    assert not (stock / "memfix.json").exists()
+
+
+def assert_took_effect(flags, folder):
+    """Each flag that the scenario sets has that value in the run, under the name that this release gives it."""
+    wanted = launch.in_release(flags, launch.swift_version())
+    wanted = {name: value for name, value in wanted.items() if value not in (None, "none") and name != "torch_dtype"}
+    if flags.get("packing") or (flags.get("padding_free") and flags.get("micro_batch_size", 1) > 1):
+        wanted["packed"] = True
+    if "fp8_format" in flags:
+        wanted["fp8"] = True
+    found = effects.read(folder)
+    assert {name: found.get(name) for name in wanted} == wanted
