@@ -1,8 +1,9 @@
-"""`memfix demo`: the real `megatron sft` twice, stock and patched, and what changed."""
+"""`memfix demo`: the real `megatron sft` in bf16, stock and patched, and what changed."""
 
 import argparse
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,11 @@ from megatron_memfix import report
 from megatron_memfix.errors import InputError
 from megatron_memfix.job import model_config
 from megatron_memfix.job.launch import Word
-from megatron_memfix.parity import compare, launch, pair
+from megatron_memfix.parity import compare, effects, launch, pair
 from megatron_memfix.plan import architecture
 from megatron_memfix.sizing import MIB
 
-FLAGS = {"train_iters": 4, "lr": 5e-3, "min_lr": 1e-3}
+FLAGS = launch.AS_USERS_TRAIN | {"train_iters": 4, "lr": 5e-3, "min_lr": 1e-3}
 CHUNK_TOKENS = 64
 BAR_CELLS = 24
 
@@ -36,11 +37,14 @@ def run(args: argparse.Namespace) -> int:
         FLAGS | flags, two_ranks, interpret_kernels=True, measure_memory=True, timeout_seconds=4 * 3600
     )
     stock, patched = pair.train_both(job, folder, console, CHUNK_TOKENS)
+    one_step = replace(job, flags=job.flags | {"train_iters": 1}, interpret_kernels=False, measure_memory=False)
+    exact = pair.train("reference", one_step.in_fp32(), folder, console)
     console.print(_curves(compare.losses(stock), compare.losses(patched)))
     console.print(f"\n{report.table(compare.summary(patched))}\n", soft_wrap=True)
     peaks = [compare.peak_bytes(each) / MIB for each in (stock, patched)]
     console.print(f"Peak of live tensors on a rank, measured: {peaks[0]:,.0f} MiB stock, {peaks[1]:,.0f} MiB patched.")
-    difference = compare.compare(stock, patched)
+    console.print(f"Triton kernels at work: {', '.join(effects.read(patched)['triton_kernels']) or 'none'}.")
+    difference = compare.compare_errors(exact, stock, patched)
     console.print(difference.verdict(), style="bold green" if difference.is_same else "bold red")
     return int(not difference.is_same)
 
@@ -66,7 +70,7 @@ def _curves(stock: list[float], patched: list[float]) -> Table:
     high, low = max(stock + patched), min(stock + patched)
 
     def cells(loss: float) -> tuple[str, str]:
-        return f"{loss:.6f}", "#" * (2 + round((BAR_CELLS - 2) * (loss - low) / (high - low or 1)))
+        return f"{loss:.4f}", "#" * (2 + round((BAR_CELLS - 2) * (loss - low) / (high - low or 1)))
 
     for step, losses in enumerate(zip(stock, patched, strict=True), 1):
         table.add_row(str(step), *cells(losses[0]), *cells(losses[1]))

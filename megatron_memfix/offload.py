@@ -30,7 +30,7 @@ class HostFull(Exception):
 
 
 class PinnedPool:
-    """Pages of one size, kept for the life of the job: pinning is slow, and torch rounds each request up."""
+    """Pages of one size, kept from step to step: pinning is slow, and torch rounds each request up."""
 
     def __init__(self) -> None:
         self.free: list[Tensor] = []
@@ -44,6 +44,15 @@ class PinnedPool:
         while len(self.free) < count:
             self.free.append(self._pin_page())
         return [self.free.pop() for _ in range(count)]
+
+    def unpin_idle(self) -> None:
+        """Torch's pinned allocator would keep the pages too."""
+        if self.free:
+            self.pinned_bytes -= len(self.free) * PAGE_BYTES
+            self.free.clear()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+                torch._C._host_emptyCache()
 
     def _check_room(self, size: int) -> None:
         if self.pinned_bytes + size > budget.rank_host_bytes():
@@ -67,7 +76,7 @@ class PinnedPool:
                 self.refusal = f"no more host memory could be pinned ({cause}), so the rest stays on the device"
             else:
                 self.pinned_bytes += PAGE_BYTES
-                report.account.host_bytes = self.pinned_bytes
+                report.account.host_bytes = max(report.account.host_bytes, self.pinned_bytes)
                 return page
         raise HostFull(self.refusal)
 

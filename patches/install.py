@@ -10,6 +10,7 @@ from megatron_memfix.patches import (
     checkpoint_offload,
     cross_entropy,
     dispatcher_leak,
+    host_room,
     layers,
     moe_offload,
     moe_tiles,
@@ -24,7 +25,7 @@ from megatron_memfix.patches import (
 def install() -> None:
     # Of two hooks on one function, the later one runs outside the earlier.
     patches = dispatcher_leak, cross_entropy, vision, unpermute, moe_tiles, moe_offload, checkpoint_offload
-    for part in (segments, layers, backward_order, *patches, allocator, trainer):
+    for part in (segments, layers, host_room, backward_order, *patches, allocator, trainer):
         part.install()
     upstream.hook((), "megatron.core.parallel_state", "initialize_model_parallel", _join_job)
     handshake.publish()

@@ -2,7 +2,7 @@
 
 To autograd the parts are one node, whose inputs include the module's parameters. So `autograd.grad`, `retain_graph`
 and `backward(inputs=...)` behave as in stock, and DDP's hook fires once per parameter and backward pass, however many
-forward passes feed it.
+forward passes feed it. Every parameter that requires a gradient must be used, since its hook fires in any case.
 """
 
 import contextlib

@@ -20,7 +20,10 @@ def install() -> None:
 
 def _call_model(stock: Callable[..., Any], model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """The hook is added per call, because a tuner may replace the head after the model is built."""
-    head = getattr(model, "output_layer", None)
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+
+    # `stock` is nn.Module's call, and a subclass may have another base in between.
+    head, stock = getattr(model, "output_layer", None), super(LanguageModule, model).__call__
     if not isinstance(head, nn.Module):
         return stock(*args, **kwargs)
     has_labels = upstream.arguments(model.forward, args, kwargs).get("labels") is not None

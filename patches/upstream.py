@@ -25,7 +25,7 @@ PLAIN_LAYERS = (f"{LAYER}.TransformerLayer", "mcore_bridge.model.modules.transfo
 
 # Options of Megatron's config, with what the report calls them. A version that lacks one has it off.
 CUDA_GRAPHS = dict.fromkeys(("cuda_graph_impl", "enable_cuda_graph", "external_cuda_graph"), "CUDA graphs")
-QUANTISED = {"fp8": "FP8", "fp4": "FP4"}
+QUANTISED = {"fp8": "FP8", "fp4": "FP4"} | dict.fromkeys(("quant_recipe", "use_kitchen"), "per-module quantisation")
 FSDP = dict.fromkeys(("use_megatron_fsdp", "use_custom_fsdp", "use_torch_fsdp2"), "FSDP")
 OWN_OFFLOAD = {
     "cpu_offloading": "Megatron's own offload",

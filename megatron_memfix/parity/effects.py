@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from megatron_memfix.kernels import trust
 from megatron_memfix.parity.hooks import wrap
 
 TE_LAYERS = "megatron.core.extensions.transformer_engine"
@@ -35,6 +36,7 @@ class Effects:
             "gradient_accumulation_fusion": any(
                 getattr(weight, "grad_added_to_main_grad", False) for weight in weights
             ),
+            "triton_kernels": [name for name, verdict in trust.kernel_verdicts().items() if verdict == trust.PASSED],
             "tuner_type": "lora" if any("lora_" in name for name in parameters) else "full",
             "freeze_vit": not any(".blocks." in name for name in parameters),
         }

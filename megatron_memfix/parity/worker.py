@@ -60,12 +60,17 @@ def _start_meter(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: d
     stock(*args, **kwargs)
 
 
+def _named_parameters(model: Any) -> list[tuple[str, Any]]:
+    """Without the prefix of the wrapper that only a 16-bit model has."""
+    return [(name.removeprefix("module."), weight) for name, weight in model.named_parameters()]
+
+
 def _randomise_new_adapters(model: Any) -> None:
     """A new adapter's B is zero, which would make A's gradient zero too.
 
     The values follow from the name and fit in bf16, so that replicas agree, and so do runs of different dtypes.
     """
-    adapters = {name: weight for name, weight in model.named_parameters() if "lora_" in name and weight.requires_grad}
+    adapters = {name: weight for name, weight in _named_parameters(model) if "lora_" in name and weight.requires_grad}
     if not any(weight.any() for name, weight in adapters.items() if "lora_B" in name):
         for name, weight in adapters.items():
             by_name = torch.Generator().manual_seed(zlib.crc32(name.encode()))
@@ -92,7 +97,7 @@ class Recorder:
         trained = {
             f"{chunk}.{name}": weight
             for chunk, model in enumerate(self.models)
-            for name, weight in model.named_parameters()
+            for name, weight in _named_parameters(model)
             if weight.requires_grad
         }
         self.effects.write(trained)

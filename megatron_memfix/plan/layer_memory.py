@@ -272,6 +272,15 @@ class LayerMemory:
             moments.append(Use(before + self.hidden, experts + self.routing_kept))
         return largest(*moments)
 
+    @cached_property
+    def expert_gradients(self) -> float:
+        """What the budget keeps free for the gradients that a tile returns."""
+        tuning, size = self.tuning, 0.0
+        for matrix in self.model.mlp(self.model.expert_width):
+            size += matrix.inputs * matrix.outputs * tuning.trains(matrix.name)
+            size += tuning.rank * (matrix.inputs + matrix.outputs) * tuning.adapts(matrix.name)
+        return size * self.model.experts / self.layout.ep * tuning.element
+
     def _stock_experts(self) -> float:
         row = self.model.hidden * self.tuning.element
         exchanged, gathered, sorted_ = (int(step) for step in (self.layout.ep > 1, self.layout.etp > 1, self.sorts))

@@ -33,8 +33,6 @@ def standing_aside(job: Job, model: Architecture) -> dict[str, str]:
         causes["moe_tiles"] = "--moe_expert_capacity_factor"
     if job.flag("moe_token_dispatcher_type") != "alltoall" or job.flag("moe_enable_deepep"):
         causes["moe_tiles"] = "a dispatcher other than alltoall"
-    if job.flag("mtp_shared_weights") and job.flag("recompute_granularity") != "full":
-        causes["moe_tiles"] = "--mtp_shared_weights without full recompute"
     if model.capped_logits:
         causes |= {"cross_entropy": "soft-capped logits"} | {"moe_tiles": "the model's own MoE layer"}
     if model.tower and not model.tower.grouped:
@@ -212,7 +210,7 @@ class Stage:
             share = self.chunk_tokens / layer.tokens
         else:
             headroom = self.usable - sum(self.resident.values()) - kept - 2 * layer.hidden
-            room = headroom / self.at_once - layer.budgeted
+            room = headroom / self.at_once - layer.budgeted - layer.expert_gradients
             cost = layer.rows * sizing.received_row_bytes(shape) + layer.sent_rows * sizing.sent_row_bytes(shape)
             share = max(room, sizing.tile_bytes(shape, sizing.SMALLEST_TILE_ROWS)) / cost
         return layer.rows * min(max(int(share * sizing.TILE_BLOCKS), 1) / sizing.TILE_BLOCKS, 1)

@@ -21,11 +21,12 @@ def install(device: str = "cpu") -> None:
         return
     if imported := {"transformer_engine", "megatron.core"} & sys.modules.keys():
         raise RuntimeError(f"install the stand-in before {min(imported)} is imported")
-    from . import apex, cuda, engine, extension, imitation, linear_attention
+    from . import apex, cuda, engine, extension, imitation, interpreter, linear_attention
 
     _installed = True
     if device != "cuda":
         cuda.install(device)
+        interpreter.install()
     if engine.release():
         extension.install(device)
     else:

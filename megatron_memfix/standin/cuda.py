@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,7 @@ def install(target: str) -> None:
     torch.version.cuda = torch.version.cuda or "13.0"  # Transformer Engine parses it.
     _accept_split_tensors()
     _accept_uneven_parts()
+    _accept_second_waits()
     torch._dynamo.config.disable = True  # compiling for the CPU would take minutes and say nothing about a GPU
 
 
@@ -188,3 +190,15 @@ def _accept_uneven_parts() -> None:
         own.copy_(totals.split([len(part) for part in parts])[dist.get_rank(group)])
 
     _replace(dist, {"all_gather": all_gather, "reduce_scatter": reduce_scatter})
+
+
+def _accept_second_waits() -> None:
+    """Transformer Engine's ring waits twice for some transfers. NCCL allows that, and gloo would wait for ever."""
+    wait, finished = dist.Work.wait, weakref.WeakSet[dist.Work]()
+
+    def wait_once(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+        if work not in finished and wait(work, *args, **kwargs):
+            finished.add(work)
+        return work in finished
+
+    _replace(dist.Work, {"wait": wait_once})

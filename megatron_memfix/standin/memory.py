@@ -70,7 +70,7 @@ class LiveBytes(Meter, TorchDispatchMode):
         for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.layout is torch.strided:
                 self._book(tensor.untyped_storage())
-        # `torch.empty(n).pin_memory()` never touches a device, so an empty tensor counts from the next operator on.
+        # An empty tensor that is pinned next never touches a device, so it counts from the next operator on.
         if not self._pinning and func is not torch.ops.aten.empty.memory_format:
             self.device_peak = max(self.device_peak, self.device_bytes)
         self.host_peak = max(self.host_peak, self.host_bytes)

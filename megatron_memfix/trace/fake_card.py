@@ -12,7 +12,7 @@ import wrapt
 from torch import Tensor
 
 from megatron_memfix import budget, standin
-from megatron_memfix.standin import memory, streams
+from megatron_memfix.standin import engine, memory, streams
 from megatron_memfix.trace import attention
 from megatron_memfix.trace.calls import DEVICE, HOST
 from megatron_memfix.trace.device import FakeDevice
@@ -116,10 +116,11 @@ def _fuse_as_on_cuda(ledger: Ledger) -> None:
         return call
 
     def fused_norm(*arguments: Any) -> tuple[Tensor, None]:
-        """Without Transformer Engine's kernel, Megatron reads every gradient's norm on the host."""
+        """The imitation has no kernel for this, and Megatron would then read every gradient's norm on the host."""
         return torch.ones(1, device=DEVICE), None
 
     clipping = "megatron.core.optimizer.clip_grads"
-    wrapt.register_post_import_hook(lambda module: setattr(module, "multi_tensor_applier", fused_norm), clipping)
+    if not engine.release():
+        wrapt.register_post_import_hook(lambda module: setattr(module, "multi_tensor_applier", fused_norm), clipping)
     torch.nn.functional.dropout = fused_dropout
     torch.compile = compiled  # type: ignore[assignment]

@@ -228,7 +228,7 @@ SCENARIOS |= {
 
 def run_both(scenario, tiny, folder):
     flags = tiny(scenario.family, scenario.data) | scenario.flags
-    stock = Run(flags, scenario.ranks, scenario.command, plugins=plugins.named(*scenario.both), timeout_seconds=600)
+    stock = Run(flags, scenario.ranks, scenario.command, plugins=plugins.named(*scenario.both), timeout_seconds=300)
     patched = replace(
         stock, plugins=plugins.named(*scenario.both, *scenario.patched_only), interpret_kernels=scenario.kernels
     )

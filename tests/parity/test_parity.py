@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from megatron_memfix.handshake import installed_versions
-from megatron_memfix.parity import launch
+from megatron_memfix.parity import effects, launch
 from megatron_memfix.parity.launch import TWO_RANK_MOE, Run
 from tests.parity import plugins, warm
 from tests.parity.scenarios import (
@@ -39,6 +39,7 @@ def test_same_result_as_stock(name, tiny, tmp_path):
     assert_same(stock, patched, scenario.engaged, exact)
     for run in (stock, patched):
         assert_took_effect(scenario.flags, run)
+    assert bool(effects.read(patched)["triton_kernels"]) == scenario.kernels
     scenario.check(patched)
 
 

@@ -12,13 +12,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megatron_memfix.parity import compare, launch, tiny_data
+from megatron_memfix import settings
+from megatron_memfix.parity import compare, effects, launch, tiny_data
 from megatron_memfix.parity.hooks import wrap
 from megatron_memfix.parity.launch import TWO_RANK_MOE, Run
+from megatron_memfix.standin import engine
 from tests.parity import plugins, warm
-from tests.parity.scenarios import DENSE, FULL, MOE, assert_same
+from tests.parity.scenarios import FULL, MOE, assert_same, assert_took_effect
 
 pytestmark = pytest.mark.slow
+FP32 = {name: launch.FLAGS[name] for name in ("bf16", "fp16", "torch_dtype", "cross_entropy_loss_fusion")}
 EP2 = {"expert_model_parallel_size": 2}
 
 
@@ -127,12 +130,20 @@ def test_real_weights_and_real_text(tmp_path):
         for text in sentences
     ]
     (tmp_path / "text.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    job = Run(
-        {"model": model, "model_type": "llama", "template": "chatml", "dataset": tmp_path / "text.jsonl", "lr": 3e-4}
-    )
-    stock, patched = warm.execute(job, tmp_path / "stock"), warm.execute(job.patched(), tmp_path / "patched")
-    assert_same(stock, patched, DENSE)
-    assert compare.losses(patched) == sorted(compare.losses(patched), reverse=True)
+    # Every flag that sets a precision, a fusion or a recompute mode is left to swift.
+    plumbing = "add_version", "check_model", "dataloader_pin_memory", "dataloader_num_workers", "logging_steps"
+    flags = dict.fromkeys(launch.FLAGS.keys() - {*plumbing, "max_length", "no_save_optim", "no_save_rng", "merge_lora"})
+    flags |= {"model": model, "model_type": "llama", "template": "chatml", "dataset": tmp_path / "text.jsonl"}
+    flags |= {"tuner_type": "lora", "lr": 3e-4, "micro_batch_size": 2, "global_batch_size": 2, "train_iters": 3}
+    job = Run(flags | {"save_steps": 1000}, ranks=1)
+    exact = warm.execute(replace(job, flags=job.flags | FP32 | {"train_iters": 1}), tmp_path / "exact")
+    stock = warm.execute(replace(job, flags=job.flags | {"train_iters": 1}), tmp_path / "stock")
+    patched = launch.execute(replace(job, interpret_kernels=True).patched(None, None), tmp_path / "patched")
+    assert_same(stock, patched, "cross_entropy", exact)
+    assert_took_effect(launch.AS_USERS_TRAIN | {"train_iters": 3, "micro_batch_size": 2}, patched)
+    assert effects.read(patched)["triton_kernels"]
+    print(compare.losses(patched), effects.read(patched)["triton_kernels"])
+    assert compare.losses(patched) == sorted(set(compare.losses(patched)), reverse=True)
 
 
 def record_vision_peak():
@@ -191,6 +202,7 @@ def memfix(*words, tmp_path):
     env = os.environ | {"TMPDIR": str(tmp_path), "COLUMNS": "200"}
     done = subprocess.run([sys.executable, "-m", "megatron_memfix", *words], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    print(done.stdout)
     return done.stdout
 
 
@@ -198,11 +210,15 @@ def memfix(*words, tmp_path):
 def test_demo(tmp_path):
     printed = memfix("demo", tmp_path=tmp_path)
     stock, patched = map(int, re.search(r"(\d+) MiB stock, (\d+) MiB patched", printed).groups())
-    assert patched < stock and "Same result" in printed
+    assert patched < stock and "Same result" in printed and "row_map" in printed
     assert len(re.findall(r"active +[1-9]", printed)) == 6
+    losses = [float(loss) for loss in re.findall(r"(?m)^\d .*?([\d.]+) +#+ *$", printed)]
+    assert len(losses) == 4 and losses[-1] < losses[0]
 
 
 @pytest.mark.extended
 def test_doctor(tmp_path):
     printed = memfix("doctor", tmp_path=tmp_path)
-    assert len(re.findall(r"^ok ", printed, re.MULTILINE)) == 10 and "Same result" in printed
+    assert len(re.findall(r"^ok ", printed, re.MULTILINE)) == 4 + len(settings.PATCH_NAMES)
+    for dtype in ("fp32", "bf16 (packing, fused loss, fused accumulation)"):
+        assert f"{dtype} on the CPU with Transformer Engine {engine.release()} on stand-in kernels. Same" in printed

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing.connection import wait
 
 from megatron_memfix.parity import launch
@@ -66,15 +67,16 @@ def _rank(run, folder, env, rank):
 
 def call(function, *args, ranks=1):
     """Each rank's result of `function(*args)`, in a process with the stand-in and a gloo group but no patches yet."""
-    with tempfile.TemporaryDirectory() as folder, CONTEXT.Pool(ranks, maxtasksperchild=1) as pool:
-        jobs = [pool.apply_async(_join_and_call, (folder, rank, ranks, function, args)) for rank in range(ranks)]
-        deadline = time.monotonic() + 300
-        while time.monotonic() < deadline and not all(job.ready() for job in jobs):
-            for job in jobs:
-                job.wait(0.05)
-                if job.ready():
-                    job.get()  # a failure must not wait for the ranks that it leaves hanging
-        return [job.get(0) for job in jobs]
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        pools = [ProcessPoolExecutor(1, CONTEXT) for _ in range(ranks)]
+        jobs = [pool.submit(_join_and_call, folder, rank, ranks, function, args) for rank, pool in enumerate(pools)]
+        for pool in pools:  # A failure must not wait for the ranks that it leaves hanging.
+            stack.callback(pool.shutdown, wait=False)
+            for process in pool._processes.values():
+                stack.callback(process.kill)
+        for job in as_completed(jobs, timeout=180):
+            job.result()
+        return [job.result() for job in jobs]
 
 
 def _join_and_call(folder, rank, ranks, function, args):

@@ -135,3 +135,30 @@ def test_under_1f1b_every_fetch_is_ahead_of_its_use_and_within_the_budget(capaci
 
     (counts,) = warm.call(_one_forward_one_backward, 4, 12, capacity)
     assert counts["moved"] and counts["late"] == 0 and counts["peak"] <= capacity
+
+
+def _pinned_after(event, spare_bytes):
+    from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
+
+    import megatron_memfix
+    from megatron_memfix import budget
+    from megatron_memfix.patches import host_room
+
+    megatron_memfix.enable()
+    in_use = offload.pool.take(PAGE_BYTES)
+    offload.pool.free += offload.pool.take(2 * PAGE_BYTES)
+    budget.spare_host_bytes, torch.cuda.memory_allocated = lambda: spare_bytes, lambda: 100
+    if event == "save":
+        host_room._before_save(lambda: None, None, (), {})
+    else:
+        adam = dict.fromkeys(("cpu_optimizer_cls", "gpu_optimizer_cls"), torch.optim.AdamW)
+        HybridDeviceOptimizer([{"params": []}], **adam).step()
+    return offload.pool.pinned_bytes // PAGE_BYTES - len(in_use)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("event", "spare_bytes", "idle"), [("save", 99, 0), ("save", 101, 2), ("optimizer", 101, 0)])
+def test_idle_pages_make_way_for_stocks_own_host_memory(event, spare_bytes, idle):
+    from tests.parity import warm
+
+    assert warm.call(_pinned_after, event, spare_bytes) == [idle]

@@ -190,6 +190,16 @@ def multi_tensor_adam(
             weight.copy_(main[0])
 
 
+def multi_tensor_adam_param_remainder(chunk: int, skip: Tensor, lists: list[list[Tensor]], *settings: Any) -> None:
+    """The last list holds what rounding each fp32 main weight to the bf16 weight leaves over, as int16."""
+    for grad, weight, mean, square, remainder in zip(*([x.data for x in each] for each in lists), strict=True):
+        bits = (weight.view(torch.int16).int() << 16) + remainder
+        multi_tensor_adam(chunk, skip, [[grad], [bits.view(torch.float32)], [mean], [square]], *settings)
+        rounded = (bits + 2**15) >> 16
+        weight.view(torch.int16).copy_(rounded)
+        remainder.copy_(bits - (rounded << 16))
+
+
 @kernel(no_results, mutates=("weight", "mean", "square"))
 def _adam(weight: Tensor, mean: Tensor, square: Tensor, grad: Tensor, settings: list[float], step: int) -> None:
     lr, beta1, beta2, eps, decay = settings
