@@ -23,7 +23,7 @@ DENSE = "cross_entropy checkpoint_offload"
 MOE = f"{DENSE} moe_tiles unpermute"
 VISION_MOE = f"{MOE} vision"
 UNTILED = "cross_entropy unpermute dispatcher_leak"
-KEPT = f"{UNTILED} moe_offload"
+KEPT = "cross_entropy unpermute moe_offload"
 
 
 @dataclass
@@ -133,7 +133,7 @@ SCENARIOS = {
     "selective_lora_dropout": Scenario(
         "qwen3_moe",
         "text",
-        KEPT,
+        f"{KEPT} dispatcher_leak",
         TWO_RANK_MOE | SELECTIVE,
         both=(plugins.lora_dropout,),
         settings={"skip": "moe_tiles"},
