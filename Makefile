@@ -1,8 +1,12 @@
-# Each target sets up what it needs in $(VENV). `make test VENV=/path` uses an environment that exists.
+# Each target builds $(VENV) if it is not there. An environment that make did not build is used as it is.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.memfix-ready
+MADE_HERE := .memfix-made
+OLDEST_VENV ?= .stacks/torch-2.6
+WHEELS ?= wheels
+NODE_MACHINE ?= x86_64
 STACKS ?= $(basename $(notdir $(wildcard requirements/stacks/*.txt)))
 # Much of a test's time is one process importing, so two files run at once.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -10,11 +14,35 @@ STACK_TESTS ?= tests/parity/test_parity.py tests/patches
 
 # Compiling all that pip installs takes minutes, so Python caches what it imports.
 unexport PYTHONDONTWRITEBYTECODE
+# These would send pip's work to another environment.
+unexport PIP_TARGET PIP_PREFIX PIP_ROOT PIP_USER PIP_PYTHON
 
-.PHONY: demo quick test test-all lint stacks gpu
+# Nonempty if make built the environment $(1), or is about to. Nothing is installed into any other.
+is_ours = $(or $(wildcard $(1)/$(MADE_HERE)),$(if $(wildcard $(1)/*),,new))
+
+# Builds the environment that the target is in, and installs $(1) there.
+define build_environment
+mkdir -p $(@D) && touch $(@D)/$(MADE_HERE)
+test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+$(@D)/bin/python -m pip install --quiet --no-compile $(1)
+touch $@
+endef
+set_up = $(if $(call is_ours,$(@D)),$(call build_environment,$(1)),@echo "make did not build $(@D), and uses it as it is.")
+
+# `make gpu` runs in the environment that is named, or else in the active one if it has torch, or else in .venv.
+HAS_TORCH = $(shell $(PYTHON) -c "from importlib.util import find_spec; print(find_spec('torch') or '')")
+ifeq ($(origin VENV),file)
+GPU_PYTHON = $(if $(HAS_TORCH),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON)))
+else
+GPU_PYTHON = $(BIN)/python
+endif
+
+.PHONY: env demo quick test test-all lint stacks torch-2.6 wheels gpu
 
 demo: $(READY)
 	$(BIN)/memfix demo
+
+env: $(READY)
 
 quick: $(READY)
 	$(PYTEST) -m "not slow and not extended"
@@ -43,21 +71,24 @@ else
 	@echo "$@ is skipped: set MEGATRON_LM_PATH to a checkout of Megatron-LM's core_r0.15.0."
 endif
 
-gpu: $(READY) build/peers
-	$(BIN)/pytest tests/kernels tests/patches/test_offload.py -m "not slow"
-	$(BIN)/python -m benchmarks.gpu
+torch-2.6: $(OLDEST_VENV)/.memfix-ready
+	$(OLDEST_VENV)/bin/python -m benchmarks.gpu.wheels --wheels $(WHEELS) run pytest \
+		tests/kernels tests/patches/test_plain_program.py tests/patches/test_parts.py
+
+wheels:
+	$(PYTHON) -m benchmarks.gpu.wheels --wheels $(WHEELS) fill --machine $(NODE_MACHINE) --python $(NODE_PYTHON)
+
+gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu.node --wheels $(WHEELS) $(GPU_OPTIONS)
 
 $(READY): requirements/dev.txt pyproject.toml setup.py
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile -r requirements/dev.txt -e .
-	touch $@
+	$(call set_up,-r $< -e .)
+
+$(OLDEST_VENV)/.memfix-ready: requirements/oldest-torch.txt
+	$(call set_up,-r $<)
 
 # A stack is laid over the first one. From 0.17, megatron-core declares Python 3.12 but imports on 3.11.
 .PRECIOUS: .stacks/%
 .stacks/%: requirements/stacks/%.txt | $(READY)
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --ignore-requires-python --upgrade --target $@ -r $<
-	touch $@
-
-build/peers: benchmarks/gpu/peers.txt | $(READY)
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ -r $<
 	touch $@

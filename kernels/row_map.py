@@ -19,6 +19,18 @@ TILE_EXPERTS = 32
 TOO_MANY_EXPERTS = "build_row_map: a token is routed to more experts than `slots`"
 
 
+# Triton 3.2's interpreter widens integer sums to 64 bits without changing their type, and then stores 8 bytes each.
+# So these sum unsigned and cast back, which narrows the result there and emits no instruction on a GPU.
+@triton.jit
+def _count(chosen: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.sum(chosen.to(tl.uint32), axis).to(tl.int32)
+
+
+@triton.jit
+def _rank(chosen: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.cumsum(chosen.to(tl.uint32), axis).to(tl.int32) - 1
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def _count_kernel(
     map_ptr: tl.tensor,
@@ -33,7 +45,7 @@ def _count_kernel(
     expert = tl.program_id(1).to(tl.int64) * BLOCK_E + tl.arange(0, BLOCK_E)
     inside = (token < num_tokens)[:, None] & (expert < E)[None, :]
     chosen = tl.load(map_ptr + token[:, None] * E + expert[None, :], mask=inside, other=0) != 0
-    tl.store(counts_ptr + expert * tl.num_programs(0) + block, tl.sum(chosen.to(tl.int32), 0), mask=expert < E)
+    tl.store(counts_ptr + expert * tl.num_programs(0) + block, _count(chosen, 0), mask=expert < E)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -57,14 +69,13 @@ def _assign_kernel(
         expert = first + tl.arange(0, BLOCK_E).to(tl.int64)
         inside = is_token[:, None] & (expert < E)[None, :]
         chosen = tl.load(map_ptr + token[:, None] * E + expert[None, :], mask=inside, other=0) != 0
-        ones = chosen.to(tl.int32)
-        start = tl.load(ends_ptr + expert * tl.num_programs(0) + block, mask=expert < E, other=0) - tl.sum(ones, 0)
-        row = start[None, :] + tl.cumsum(ones, 0) - 1
-        slot = used[:, None] + tl.cumsum(ones, 1) - 1
+        start = tl.load(ends_ptr + expert * tl.num_programs(0) + block, mask=expert < E, other=0) - _count(chosen, 0)
+        row = start[None, :] + _rank(chosen, 0)
+        slot = used[:, None] + _rank(chosen, 1)
         place = token[:, None] * K + slot
         tl.store(rows_ptr + place, row, mask=chosen & (slot < K))
         tl.store(experts_ptr + place, expert[None, :], mask=chosen & (slot < K))
-        used += tl.sum(ones, 1)
+        used += _count(chosen, 1)
     for spare in range(K):
         tl.store(rows_ptr + token * K + spare, -1, mask=is_token & (used <= spare))
         tl.store(experts_ptr + token * K + spare, -1, mask=is_token & (used <= spare))

@@ -25,9 +25,14 @@ class Scale:
     top_k: int = 8
     vocabulary: int = 151_936
     tokens: int = 32_768
-    rounds: int = 7
+    rounds: int = 5
     # Calls are queued back to back for this long, which hides the launch of the first and the wait for the last.
     sample_seconds: float = 0.05
+
+    @property
+    def layer_tokens(self) -> int:
+        """What one rank holds under the reference job's sequence parallelism."""
+        return self.tokens // 2
 
 
 # Triton's interpreter has no bf16 arithmetic, which the peers use.
@@ -64,7 +69,7 @@ def measure(case: Case, scale: Scale) -> dict[str, Any]:
             if name in case.contenders:
                 record["error"] = _checked(case, run)
             record["extra_gib"] = _extra_bytes(run) / GIB
-            ready[name] = run, max(math.ceil(scale.sample_seconds / _seconds_a_call(run, 1)), 1)
+            ready[name] = run, max(math.ceil(scale.sample_seconds / seconds_per_call(run, 1)), 1)
         except Exception as error:  # Peers fail in their own ways, and one must not cost the others' figures.
             record["problem"] = describe(error)
         torch.cuda.empty_cache()
@@ -73,7 +78,7 @@ def measure(case: Case, scale: Scale) -> dict[str, Any]:
         for name in shuffle.sample(list(ready), len(ready)):
             run, calls = ready[name]
             run()  # to refill the allocator's cache with this contender's blocks
-            records[name].setdefault("ms", []).append(1000 * _seconds_a_call(run, calls))
+            records[name].setdefault("ms", []).append(1000 * seconds_per_call(run, calls))
     return {"kind": case.kind, "size": case.size, "contenders": records}
 
 
@@ -98,7 +103,7 @@ def _extra_bytes(run: Run) -> int:
     return extra
 
 
-def _seconds_a_call(run: Run, calls: int) -> float:
+def seconds_per_call(run: Run, calls: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(calls):

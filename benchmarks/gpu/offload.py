@@ -1,4 +1,7 @@
-"""The offload engine: its cost in a full-size layer's step, and its copies against plain pinned ones."""
+"""The offload engine: its cost in a full-size layer's step, and its copies against plain pinned ones.
+
+The suite starts it with CUDA_DEVICE_MAX_CONNECTIONS=1, as swift starts a job.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

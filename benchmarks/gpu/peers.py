@@ -6,17 +6,10 @@ import importlib.metadata
 import importlib.util
 import sys
 import warnings
-from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
-DEFAULT_FOLDER = Path("build/peers")
 PACKAGES = ("torch", "triton", "megatron-core", "transformer-engine", "liger-kernel", "cut-cross-entropy", "verl")
-
-
-def use_folder(folder: Path) -> None:
-    """Last on the path: what is installed is what a job would run, so it wins."""
-    sys.path.append(str(folder.resolve()))
 
 
 def versions() -> dict[str, str]:
@@ -39,8 +32,13 @@ def import_leaf(name: str, *bare_packages: str) -> ModuleType:
 
 
 def import_megatron(name: str) -> ModuleType:
-    with mock.patch("torch.utils.cpp_extension.load_inline", side_effect=RuntimeError):
+    with without_building():
         return import_without_engine(f"megatron.core.{name}")
+
+
+def without_building() -> contextlib.AbstractContextManager[object]:
+    """Some releases of megatron-core compile an allocator for inference as they are imported."""
+    return mock.patch("torch.utils.cpp_extension.load_inline", side_effect=RuntimeError)
 
 
 def import_without_engine(name: str) -> ModuleType:

@@ -4,6 +4,7 @@ import importlib.util
 from typing import Any
 
 from benchmarks.gpu.measure import Scale
+from megatron_memfix.standin import engine
 
 
 def measure(scale: Scale) -> dict[str, Any]:
@@ -25,5 +26,10 @@ def measure(scale: Scale) -> dict[str, Any]:
     return {"kind": "one rank's step", "size": {"tokens": scale.tokens}, "contenders": records}
 
 
-def can_run() -> bool:
-    return all(map(importlib.util.find_spec, ("swift", "transformer_engine", "megatron_memfix")))
+def obstacle() -> str | None:
+    """Why it cannot run here."""
+    if missing := [
+        name for name in ("swift", "mcore_bridge", "tree_sitter_bash") if not importlib.util.find_spec(name)
+    ]:
+        return f"it needs {', '.join(missing)}"
+    return None if engine.is_compiled() else "it needs the compiled Transformer Engine"

@@ -1,4 +1,4 @@
-"""Times the kernels and the offload engine against their peers on one GPU, and writes one results file."""
+"""Times full-size layers, the kernels and the offload engine against their peers on one GPU, into one results file."""
 
 import argparse
 import datetime
@@ -6,52 +6,100 @@ import importlib
 import json
 import multiprocessing
 import os
+import time
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
-from benchmarks.gpu import measure, peers, rank, tables
+from benchmarks.gpu import layers, measure, node, peers, rank, tables
+from megatron_memfix.standin import memory
 
-GROUPS = ("unpermute", "head", "offload")
+ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 
-def run_group(name: str, toy: bool, folder: Path) -> list[dict[str, Any]]:
-    peers.use_folder(folder)
+def run_group(name: str, toy: bool) -> list[dict[str, Any]]:
+    scale = measure.TOY if toy else measure.Scale()
+    if name == "rank":
+        return [rank.measure(scale)]
+    if name != "layers":
+        return _in_new_process(_measure_cases, name, scale, toy)
+    case = _in_new_process(layers.measure, scale, toy)
+    card_bytes = memory.H800_BYTES if toy else torch.cuda.get_device_properties(0).total_memory
+    try:
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0"):
+            traced = _in_new_process(layers.trace, scale, card_bytes)
+    except Exception as error:  # What was measured is still worth keeping.
+        traceback.print_exc()
+        case["contenders"]["memfix"].setdefault("problem", f"the trace failed with {measure.describe(error)}")
+    else:
+        for contender, record in case["contenders"].items():
+            record["traced_gib"] = traced[contender]
+    return [case]
+
+
+def _measure_cases(name: str, scale: measure.Scale, toy: bool) -> list[dict[str, Any]]:
     if toy:
         importlib.import_module("megatron_memfix.standin.cuda").install("cpu")
     torch.manual_seed(0)
-    scale = measure.TOY if toy else measure.Scale()
     return [measure.measure(case, scale) for case in importlib.import_module(f"benchmarks.gpu.{name}").cases(scale)]
+
+
+def _in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
+
+
+def failures(results: dict[str, Any]) -> Iterator[str]:
+    """What fails the command. A missed target or a peer's problem is only reported."""
+    yield from (f"{group}: {why}" for group, why in results["failed"].items())
+    for case in results["cases"]:
+        for name, record in case["contenders"].items():
+            if name.startswith("memfix") and "problem" in record:
+                yield f"{tables.label(case)}, {name}: {record['problem']}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument(
-        "--toy", action="store_true", help="tiny sizes on the CPU: checks the suite, and times nothing real"
-    )
-    parser.add_argument("--peers", type=Path, default=peers.DEFAULT_FOLDER, help="where peers.txt is installed")
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results/gpu.json"))
+    node.add_options(parser, node.GROUPS)
     args = parser.parse_args()
     if args.toy:
-        os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+        os.environ |= ON_THE_CPU
     elif not torch.cuda.is_available():
         parser.error("torch finds no GPU. Pass --toy to check the suite on the CPU.")
-    with_rank = not args.toy and rank.can_run()  # before the peers' bare Transformer Engine is on the path
-    cases = []
-    for group in GROUPS:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            cases += process.submit(run_group, group, args.toy, args.peers).result()
-    if with_rank:
-        cases.append(rank.measure(measure.Scale()))
-    peers.use_folder(args.peers)
-    results = {
+    # As swift sets it. With one hardware queue, a copy on a side stream may overlap less. CUDA reads it as it starts.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    results: dict[str, Any] = {
         "hardware": "CPU, toy sizes" if args.toy else torch.cuda.get_device_name(),
         "date": datetime.date.today().isoformat(),
         "versions": peers.versions() | {"cuda": torch.version.cuda},
-        "cases": cases,
+        "CUDA_DEVICE_MAX_CONNECTIONS": os.environ["CUDA_DEVICE_MAX_CONNECTIONS"],
+        "cases": [],
+        "seconds": {},
+        "not_run": {group: "it was not asked for" for group in node.GROUPS if group not in args.only},
+        "failed": {},
     }
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    args.output.write_text(json.dumps(results, indent=1) + "\n")
+    if "rank" in args.only and (obstacle := "it has no toy size" if args.toy else rank.obstacle()):
+        results["not_run"]["rank"] = obstacle
+    groups = [group for group in node.GROUPS if group not in results["not_run"]]
+    results["not_run"] |= dict.fromkeys(groups, "the run was cut short")
+    output = args.output or node.default_output(args.toy)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    for group in groups:
+        start = time.monotonic()
+        try:
+            results["cases"] += run_group(group, args.toy)
+        except Exception as error:  # One group must not cost the others' figures.
+            traceback.print_exc()
+            results["failed"][group] = measure.describe(error)
+        del results["not_run"][group]
+        results["seconds"][group] = round(time.monotonic() - start)
+        print(f"{group}: {results['seconds'][group]} s", flush=True)
+        output.write_text(json.dumps(results, indent=1) + "\n")  # A job may be killed at its time limit.
     print(tables.markdown(results))
+    if failed := list(failures(results)):
+        raise SystemExit("\n".join(["FAILED:", *failed]))

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megatron_memfix.parity.compare import ERROR_RATIO
+
+TRACE_DISTANCE = 0.05
 HEAD_PEERS = ("stock", "Liger", "cut-cross-entropy", "verl")
 
 
@@ -50,11 +53,15 @@ def targets(case: dict[str, Any]) -> Iterator[Target]:
         yield Target("time beside compute, over the two in turn", in_turn, 0.9)
     else:
         yield against("stock", most=1)
-        yield Target(
-            "peak's distance from the trace",
-            abs(own["peak_gib"] / own["traced_gib"] - 1) if "ms" in own else None,
-            0.05,
-        )
+        for name, record in case["contenders"].items():
+            if "error_ratio" in record and name != "stock":
+                yield Target(f"{name}: worst error against fp32, over stock's", record["error_ratio"], ERROR_RATIO)
+            if not {"ms", "traced_gib"} <= record.keys():
+                yield Target(f"{name}: peak's distance from the trace", None, TRACE_DISTANCE)
+                continue
+            peak, traced = record["peak_gib"], record["traced_gib"]
+            what = f"{name}: distance of the peak, {peak:.4g} GiB, from the trace's {traced:.4g}"
+            yield Target(what, abs(peak / traced - 1), TRACE_DISTANCE)
 
 
 def label(case: dict[str, Any]) -> str:
@@ -78,7 +85,10 @@ def markdown(results: dict[str, Any]) -> str:
         problems |= {
             f"- {name}: {each['problem']}": None for name, each in case["contenders"].items() if "problem" in each
         }
-    return "\n".join([*lines, "", *problems])
+    notes = [f"- {case['kind']} ran on {case['engine']}." for case in results["cases"] if "engine" in case]
+    notes += [f"- {group} did not run: {why}." for group, why in results["not_run"].items()]
+    notes += [f"- {group} FAILED: {why}" for group, why in results["failed"].items()]
+    return "\n".join([*lines, "", *notes, *problems])
 
 
 def draw(results: dict[str, Any], file: Path) -> None:

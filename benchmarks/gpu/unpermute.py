@@ -46,7 +46,7 @@ def memfix(problem: Problem) -> Run:
 
 def transformer_engine(problem: Problem) -> Run:
     """The launchers behind `moe_unpermute` and its backward."""
-    parents = "transformer_engine", "transformer_engine.common", "transformer_engine.pytorch"
+    parents = (f"transformer_engine{each}" for each in ("", ".common", ".pytorch", ".pytorch.triton"))
     kernels = peers.import_leaf("transformer_engine.pytorch.triton.permutation", *parents)
     (tokens, experts), hidden = problem.routing_map_TE.shape, problem.values.shape[1]
     release = tuple(map(int, importlib.metadata.version("transformer-engine").split(".")[:2]))

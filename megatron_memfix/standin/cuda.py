@@ -43,6 +43,7 @@ def install(target: str) -> None:
     _accept_split_tensors()
     _accept_uneven_parts()
     _accept_second_waits()
+    _tune_without_a_driver()
     torch._dynamo.config.disable = True  # compiling for the CPU would take minutes and say nothing about a GPU
 
 
@@ -160,6 +161,15 @@ def _random_functions() -> dict[str, Any]:
         "set_rng_state": lambda state, device=None: generator.set_state(state),
         "_lazy_call": lazy_call,
     }
+
+
+def _tune_without_a_driver() -> None:
+    """Triton 3.2 asks the driver for a timer as soon as an autotuned kernel is defined."""
+    if torch.__version__ < "2.7":
+        from triton.runtime import autotuner
+
+        idle = types.SimpleNamespace(get_benchmarker=lambda: lambda call, quantiles: [0.0] * len(quantiles))
+        autotuner.driver = types.SimpleNamespace(active=idle)
 
 
 def _accept_split_tensors() -> None:

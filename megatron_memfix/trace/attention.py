@@ -59,15 +59,16 @@ def vision_attention(
 
 def install() -> None:
     from transformer_engine.pytorch import DotProductAttention
-    from transformers import AttentionInterface
 
     if not engine.release():
         DotProductAttention.forward = core_attention
-    AttentionInterface.register(VISION_IMPLEMENTATION, vision_attention)
 
 
 def use_in_tower(visual: nn.Module) -> None:
     """Transformers would refuse the name while it builds a model, so it is set afterwards."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(VISION_IMPLEMENTATION, vision_attention)
     for module in visual.modules():
         if hasattr(config := getattr(module, "config", None), "_attn_implementation_internal"):
             config._attn_implementation_internal = VISION_IMPLEMENTATION  # type: ignore[union-attr]

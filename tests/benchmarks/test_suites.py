@@ -1,6 +1,7 @@
 """Both suites at toy size on the CPU. They check the suites, and time nothing."""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -11,18 +12,23 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.gpu import tables
+from benchmarks.gpu import layers, suite, tables
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.slow
 
 
+@pytest.mark.slow
 def test_the_one_gpu_suite_checks_times_and_reports(tmp_path):
     output = tmp_path / "gpu.json"
     subprocess.run([sys.executable, "-m", "benchmarks.gpu", "--toy", "--output", output], cwd=ROOT, check=True)
     results = json.loads(output.read_text())
     kinds = {"unpermute", "unpermute backward", "frozen head", "frozen head, few labels", "trained head"}
-    assert {case["kind"] for case in results["cases"]} == kinds | {"checkpoint offload", "MoE offload"}
+    assert {case["kind"] for case in results["cases"]} == kinds | {"checkpoint offload", "MoE offload", layers.KIND}
+    assert "rank did not run" in tables.markdown(results)
+    for record in results["cases"][0]["contenders"].values():
+        assert 0 < record["error"] < 0.05 and record["compared"] > 50
+        # Workspaces dwarf the toy, so the bound is absolute. One model left behind would add over 1 MiB.
+        assert abs(record["peak_gib"] - record["traced_gib"]) * 2**30 < 2**18
     for case in results["cases"]:
         own = case["contenders"]["memfix"]
         assert len(own.get("ms", ())) == 2, own
@@ -38,6 +44,19 @@ def test_a_target_is_missed_met_or_not_measured():
     assert [target.verdict for target in tables.targets(case)] == ["not measured", "MISSED"]
     contenders["copy"]["ms"] = [2.8]
     assert [target.verdict for target in tables.targets(case)] == ["not measured", "met"]
+
+
+@pytest.mark.parametrize(("error", "fails"), [(0.014, False), (0.016, True), (math.inf, True)])
+def test_one_wrong_gradient_fails_the_command(error, fails):
+    stock = {"losses": 0.001, "router": 0.01, "expert": 0.01}
+    contenders = {"memfix": layers.judge(stock | {"expert": error}, stock), "Liger": {"problem": "absent"}}
+    results = {"failed": {}, "cases": [{"kind": layers.KIND, "size": {}, "contenders": contenders}]}
+    assert ["expert" in failure for failure in suite.failures(results)] == [True] * fails
+
+
+def test_a_broken_stock_run_does_not_excuse_a_patched_one():
+    broken = {"losses": 0.001, "router": 0.01, "expert": 1.0}
+    assert "expert" in layers.judge(broken, broken)["problem"]
 
 
 def start_nodes(output, *options):
@@ -69,6 +88,7 @@ def finish(nodes):
     return printed[0]
 
 
+@pytest.mark.slow
 def test_the_cluster_sweep_survives_a_killed_run_and_a_hang_and_resumes(tmp_path):
     nodes = start_nodes(tmp_path, "--lengths", "192", "--stall-minutes", "0.01")
     finish(nodes)

@@ -7,24 +7,13 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-import triton.language as tl
-from triton.runtime import interpreter
-
 from megatron_memfix.kernels import trust
+from megatron_memfix.standin import interpreter
 
 
-@pytest.fixture(autouse=True)
-def round_like_a_gpu(monkeypatch):
-    """The interpreter truncates fp32 to bf16 where a GPU rounds to nearest, which alone would double every error."""
-    truncate = interpreter.InterpreterBuilder.create_fp_trunc
-
-    def convert(builder, source, target):
-        if target.scalar == tl.bfloat16:
-            rounded = torch.tensor(source.data).bfloat16().float().numpy()
-            source = interpreter.TensorHandle(rounded, source.dtype)
-        return truncate(builder, source, target)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fp_trunc", convert)
+@pytest.fixture(autouse=True, scope="session")
+def round_like_a_gpu():
+    interpreter.install()
 
 
 @pytest.fixture(scope="session")

@@ -2,10 +2,14 @@
 
 import gc
 import importlib
+import importlib.util
 import os
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TRITON_INTERPRET="1", TOKENIZERS_PARALLELISM="false")
 importlib.import_module("megatron_memfix.standin").install()
-# In the script's own order: `typing` caches unions in the order first seen, and swift's parser depends on that order.
-importlib.import_module("swift.megatron").megatron_sft_main  # noqa: B018
+if importlib.util.find_spec("swift"):
+    # In the script's own order: `typing` caches unions in the order first seen, and swift's parser depends on that.
+    importlib.import_module("swift.megatron").megatron_sft_main  # noqa: B018
+else:  # The plain program needs only this.
+    importlib.import_module("megatron.core.models.gpt")
 gc.freeze()  # or each collection in a fork walks, and so copies, all that was imported

@@ -6,6 +6,8 @@ value being read. Each computes in fp32 or better and rounds once, as the kernel
 
 from __future__ import annotations
 
+import inspect
+import typing
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -24,20 +26,27 @@ def kernel(
     """Make the function an operator. `shapes` takes the same arguments and returns empty results.
 
     `on_card` turns the function into the one for a GPU, where scratch memory would spoil a measured peak. Without it
-    the operator does not run there.
+    the same function runs there.
     """
 
     def define(function: Function) -> Any:
         name = function.__name__
-        _library.define(name + torch.library.infer_schema(function, mutates_args=mutates))
+        _library.define(name + _schema(function, mutates))
         _library.impl(name, function, "CPU")
-        if on_card is not None:
-            _library.impl(name, on_card(function), "CUDA")
+        _library.impl(name, function if on_card is None else on_card(function), "CUDA")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"standin::{name}", shapes, lib=_library)
         return getattr(torch.ops.standin, name).default
 
     return define
+
+
+def _schema(function: Function, mutates: tuple[str, ...]) -> str:
+    """Torch 2.6 knows `typing.List[int]`, but not `list[int]`."""
+    for name, kind in inspect.get_annotations(function, eval_str=True).items():
+        if typing.get_origin(kind) is list:
+            function.__annotations__[name] = typing.List[typing.get_args(kind)]  # type: ignore[misc]  # noqa: UP006
+    return torch.library.infer_schema(function, mutates_args=mutates)
 
 
 def compiled(function: Function) -> Function:

@@ -12,8 +12,11 @@ def _on_tensor_cores(out_MN: Tensor, a_MK: Tensor, b_KN: Tensor, accumulate: boo
     out_MN, a_MK, b_KN = out_MN.detach(), a_MK.detach(), b_KN.detach()
     if out_MN.dtype == a_MK.dtype and not accumulate:
         torch.mm(a_MK, b_KN, out=out_MN)
-    else:
-        add_weight_gradient_(a_MK.T, b_KN, out_MN if accumulate else out_MN.zero_())
+        return
+    if not accumulate:
+        out_MN.zero_()
+    if a_MK.numel():  # An expert without tokens adds nothing.
+        add_weight_gradient_(a_MK.T, b_KN, out_MN)
 
 
 @kernel(no_results, mutates=("out_MN",), on_card=lambda _: _on_tensor_cores)

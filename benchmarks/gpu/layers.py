@@ -1,0 +1,153 @@
+"""Full-size layers in bf16, stock and patched: their gradients, step time, and peak beside the trace's.
+
+Each function changes torch for good, so it needs a process of its own. Stock runs before the patches are installed.
+"""
+
+import contextlib
+import gc
+import importlib.util
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import megatron_memfix
+from benchmarks.gpu import peers
+from benchmarks.gpu.measure import Scale, relative_error, seconds_per_call
+from benchmarks.gpu.plain_model import LAYERS, PlainModel
+from megatron_memfix import report, settings, standin
+from megatron_memfix.kernels import trust
+from megatron_memfix.parity.compare import ERROR_RATIO
+from megatron_memfix.sizing import GIB
+from megatron_memfix.standin import apex, engine, interpreter, memory
+
+KIND = "plain layers"
+FORCED = "memfix forced"  # to tile and offload, which a model that fits does not need
+TILES = 4
+# What must have done work, or the comparison would be of stock with itself.
+ENGAGED = {"stock": (), "memfix": ("cross_entropy", "unpermute"), FORCED: ("moe_tiles", "checkpoint_offload")}
+
+
+def measure(scale: Scale, toy: bool) -> dict[str, Any]:
+    compiled = engine.is_compiled() and not toy
+    if not compiled:
+        standin.install("cpu" if toy else "cuda")
+    elif importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is None:
+        apex.install()
+    _join("gloo" if toy else "nccl")
+    with _like_a_card() if toy else contextlib.nullcontext():
+        records = _compare(scale)
+    size = {"tokens": scale.layer_tokens, "layers": LAYERS}
+    return {"kind": KIND, "size": size, "engine": engine.describe(compiled), "contenders": records}
+
+
+def trace(scale: Scale, card_bytes: int) -> dict[str, float]:
+    """Each contender's peak in GiB, on fake tensors."""
+    from megatron_memfix.trace import fake_card, tiles
+    from megatron_memfix.trace import peers as other_ranks
+    from megatron_memfix.trace.device import FakeDevice
+    from megatron_memfix.trace.ledger import Ledger
+
+    ledger = Ledger()
+    device = FakeDevice(ledger)
+    fake_card.install(device, card_bytes, outside_torch_bytes=0)
+    other_ranks.Peers(ledger.count).install()
+    tiles.abridge(ledger)
+    _join("fake")
+    peaks = {}
+    for name in _contenders(scale):
+        with device:
+            peaks[name] = _on_new_model(scale, torch.bfloat16, _peak_gib)
+    return peaks
+
+
+def judge(errors: dict[str, float], stock_errors: dict[str, float]) -> dict[str, Any]:
+    """The rule for bf16: no error against fp32 may pass `ERROR_RATIO` times stock's.
+
+    A gradient of a few numbers may be nearly exact by chance, so none is held to less than stock's median.
+    """
+    typical = statistics.median(stock_errors.values())
+    if not (typical > 0 and max(stock_errors.values()) < 0.25):
+        worst = max(stock_errors, key=stock_errors.__getitem__)
+        return {
+            "problem": f"stock's error of {stock_errors[worst]:.2g} in {worst} is not rounding, so it is no measure"
+        }
+    ratios = {name: errors[name] / max(error, typical) for name, error in stock_errors.items()}
+    worst = max(ratios, key=ratios.__getitem__)
+    record = {"error": statistics.median(errors.values()), "error_ratio": ratios[worst], "compared": len(ratios)}
+    if ratios[worst] > ERROR_RATIO:
+        return record | {"problem": f"wrong result: the error of {worst} is {ratios[worst]:.2f} times stock's"}
+    return record
+
+
+def _join(backend: str) -> None:
+    with peers.without_building():
+        from megatron.core import parallel_state, tensor_parallel
+        from megatron.core.models import gpt  # noqa: F401  (an import is many times slower under a dispatch mode)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+def _contenders(scale: Scale) -> Iterator[str]:
+    """Puts each one's settings in force."""
+    forced = settings.Settings(gpu_gib=0, chunk_tokens=scale.layer_tokens // TILES)
+    for name, chosen in (("stock", None), ("memfix", settings.Settings()), (FORCED, forced)):
+        if chosen is not None:
+            megatron_memfix.enable()
+            settings.current = chosen
+        report.account.calls.clear()
+        yield name
+
+
+def _like_a_card() -> memory.LiveBytes:
+    interpreter.install()
+    memory.use_meter(meter := memory.LiveBytes())
+    return meter
+
+
+def _compare(scale: Scale) -> dict[str, dict[str, Any]]:
+    exact = _on_new_model(scale, torch.float32, _results_on_host)
+    records: dict[str, dict[str, Any]] = {}
+    errors: dict[str, dict[str, float]] = {}
+    for name in _contenders(scale):
+        errors[name], record = _on_new_model(scale, torch.bfloat16, partial(_run, exact, scale.rounds))
+        records[name] = record | judge(errors[name], errors["stock"])
+        idle = [patch for patch in ENGAGED[name] if not report.account.calls[patch]]
+        faults = [verdict for verdict in trust.kernel_verdicts().values() if verdict.startswith(trust.FAILED)]
+        if idle or faults:
+            records[name].setdefault("problem", f"{idle[0]} did no work" if idle else f"a kernel {faults[0]}")
+    return records
+
+
+def _on_new_model(scale: Scale, dtype: torch.dtype, use: Callable[[PlainModel], Any]) -> Any:
+    gc.collect()  # or the one before would be part of this one's peak
+    torch.cuda.empty_cache()
+    with contextlib.closing(PlainModel(scale, dtype)) as model:
+        return use(model)
+
+
+def _results_on_host(model: PlainModel) -> dict[str, Tensor]:
+    results = {"losses": model.step()} | model.gradients()
+    with memory.meter.on_host():
+        return {name: tensor.to("cpu", copy=True) for name, tensor in results.items()}
+
+
+def _run(exact: dict[str, Tensor], rounds: int, model: PlainModel) -> tuple[dict[str, float], dict[str, Any]]:
+    peak_gib = _peak_gib(model)
+    results = {"losses": model.step()} | model.gradients()
+    errors = {name: relative_error(results[name], wanted.cuda()) for name, wanted in exact.items()}
+    times = [1000 * seconds_per_call(lambda: [model.step()], 1) for _ in range(rounds)]
+    return errors, {"peak_gib": peak_gib, "ms": times}
+
+
+def _peak_gib(model: PlainModel) -> float:
+    """Of the second step, since the first compiles and tunes kernels."""
+    model.step()
+    torch.cuda.reset_peak_memory_stats()
+    model.step()
+    return torch.cuda.max_memory_allocated() / GIB
