@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.plan_accuracy import read_job
-from megatron_memfix.job import Job, flags
-from megatron_memfix.job.launch import Word
-from megatron_memfix.job.model_config import BUNDLED
-from megatron_memfix.job.releases import Version
-from megatron_memfix.plan import architecture
-from megatron_memfix.plan.command import plan
-from megatron_memfix.plan.result import Suggestion
-from megatron_memfix.trace import command as trace
+from megatron_memfix.tools.job import Job, flags
+from megatron_memfix.tools.job.launch import Word
+from megatron_memfix.tools.job.model_config import BUNDLED
+from megatron_memfix.tools.job.releases import Version
+from megatron_memfix.tools.plan import architecture
+from megatron_memfix.tools.plan.command import plan
+from megatron_memfix.tools.plan.result import Suggestion
+from megatron_memfix.tools.trace import command as trace
 
 ROOT = Path(__file__).parents[1]
 # What each owner's report adds to the script: the hardware, the model and the release of swift.

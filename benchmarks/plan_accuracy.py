@@ -12,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_memfix import job as jobs
-from megatron_memfix.job import Job
-from megatron_memfix.job.flags import to_words
-from megatron_memfix.job.releases import parse_version
-from megatron_memfix.plan import architecture, memory
-from megatron_memfix.sizing import GIB
-from megatron_memfix.trace import command as trace
+from megatron_memfix.rules.sizing import GIB
+from megatron_memfix.tools import job as jobs
+from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.job.flags import to_words
+from megatron_memfix.tools.job.releases import parse_version
+from megatron_memfix.tools.plan import architecture, memory
+from megatron_memfix.tools.trace import command as trace
 
 PUBLISHED = Path(__file__).with_name("published_runs.json")
 CARD_GIB = {"H20": 95.0, "H200": 139.8}

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.plan_accuracy import read_job
-from megatron_memfix import settings
-from megatron_memfix.job import Job
-from megatron_memfix.plan import architecture, overhead
-from megatron_memfix.sizing import GIB
-from megatron_memfix.trace import command as trace
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.sizing import GIB
+from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.plan import architecture, overhead
+from megatron_memfix.tools.trace import command as trace
 
 ROOT = Path(__file__).parents[1]
 RESULTS, PLOT = ROOT / "benchmarks/results/reference_job.json", ROOT / "docs/reference-job.png"

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from megatron_memfix.kernels.trust import Kernel
 
-# Eight warps read a tile of 16-bit logits with four 128-bit loads a thread.
-TILE_ELEMENTS = 8192
+# Eight warps read a block of 16-bit logits with four 128-bit loads a thread.
+BLOCK_ELEMENTS = 8192
 WARPS = 8
 
 
@@ -74,9 +74,9 @@ def _gradient_kernel(
     tl.store(logits_ptr + row * V + column, tl.where(column == label, softmax - 1.0, softmax) * scale, mask=inside)
 
 
-def _tile(vocabulary: int) -> tuple[int, int]:
-    columns = min(triton.next_power_of_2(vocabulary), TILE_ELEMENTS)
-    return TILE_ELEMENTS // columns, columns
+def _block_shape(vocabulary: int) -> tuple[int, int]:
+    columns = min(triton.next_power_of_2(vocabulary), BLOCK_ELEMENTS)
+    return BLOCK_ELEMENTS // columns, columns
 
 
 def statistics_dtype(logits_dtype: torch.dtype) -> torch.dtype:
@@ -89,10 +89,10 @@ def _empty_statistics(logits_CV: Tensor, columns_C: Tensor) -> Tensor:
 
 def _statistics_triton(logits_CV: Tensor, columns_C: Tensor) -> Tensor:
     rows, vocabulary = logits_CV.shape
-    tile_rows, tile_columns = _tile(vocabulary)
+    block_rows, block_columns = _block_shape(vocabulary)
     stats_C3 = _empty_statistics(logits_CV, columns_C)
-    _statistics_kernel[(triton.cdiv(rows, tile_rows),)](
-        logits_CV, columns_C.contiguous(), stats_C3, rows, vocabulary, tile_rows, tile_columns, num_warps=WARPS
+    _statistics_kernel[(triton.cdiv(rows, block_rows),)](
+        logits_CV, columns_C.contiguous(), stats_C3, rows, vocabulary, block_rows, block_columns, num_warps=WARPS
     )
     return stats_C3
 
@@ -108,11 +108,11 @@ def _statistics_reference(logits_CV: Tensor, columns_C: Tensor) -> Tensor:
 
 def _gradient_triton(logits_CV: Tensor, columns_C: Tensor, stats_C3: Tensor, scale_C: Tensor) -> None:
     rows, vocabulary = logits_CV.shape
-    tile_rows, tile_columns = _tile(vocabulary)
-    parts = triton.cdiv(vocabulary, tile_columns)
+    block_rows, block_columns = _block_shape(vocabulary)
+    parts = triton.cdiv(vocabulary, block_columns)
     pointers = logits_CV, columns_C.contiguous(), stats_C3.contiguous(), scale_C.contiguous()
-    _gradient_kernel[(triton.cdiv(rows, tile_rows) * parts,)](
-        *pointers, rows, vocabulary, tile_rows, tile_columns, parts, num_warps=WARPS
+    _gradient_kernel[(triton.cdiv(rows, block_rows) * parts,)](
+        *pointers, rows, vocabulary, block_rows, block_columns, parts, num_warps=WARPS
     )
 
 
@@ -124,9 +124,9 @@ def _gradient_reference(logits_CV: Tensor, columns_C: Tensor, stats_C3: Tensor, 
 
 
 def _statistics_samples(generator: torch.Generator, dtype: torch.dtype) -> Iterator[tuple]:
-    """A full tile and a partial one, with labels in each and in another shard."""
-    logits_CV = torch.randn(3, TILE_ELEMENTS + 16, generator=generator).mul(2).to(dtype)
-    yield logits_CV, torch.tensor([5, TILE_ELEMENTS + 3, -9])
+    """A full block and a partial one, with labels in each and in another shard."""
+    logits_CV = torch.randn(3, BLOCK_ELEMENTS + 16, generator=generator).mul(2).to(dtype)
+    yield logits_CV, torch.tensor([5, BLOCK_ELEMENTS + 3, -9])
 
 
 def _gradient_samples(generator: torch.Generator, dtype: torch.dtype) -> Iterator[tuple]:

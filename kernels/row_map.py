@@ -14,8 +14,8 @@ from torch import Tensor
 
 from megatron_memfix.kernels.trust import Kernel
 
-TILE_ELEMENTS = 2048
-TILE_EXPERTS = 32
+BLOCK_ELEMENTS = 2048
+BLOCK_EXPERTS = 32
 TOO_MANY_EXPERTS = "build_row_map: a token is routed to more experts than `slots`"
 
 
@@ -95,14 +95,16 @@ def _row_map_triton(routing_map_TE: Tensor, slots: int) -> tuple[Tensor, Tensor]
     map_TE = routing_map_TE.contiguous().view(torch.uint8)
     if map_TE.data_ptr() % 16:  # A slice can start anywhere, and Triton would compile again for it.
         map_TE = map_TE.clone()
-    tile_experts = min(triton.next_power_of_2(experts), TILE_EXPERTS)
-    tile = TILE_ELEMENTS // tile_experts, tile_experts
-    blocks = triton.cdiv(tokens, tile[0])
+    block_experts = min(triton.next_power_of_2(experts), BLOCK_EXPERTS)
+    block_shape = BLOCK_ELEMENTS // block_experts, block_experts
+    blocks = triton.cdiv(tokens, block_shape[0])
     counts_EB = rows_TK.new_empty(experts, blocks)
     fits_B = rows_TK.new_empty(blocks, dtype=torch.uint8)
-    _count_kernel[blocks, triton.cdiv(experts, tile_experts)](map_TE, counts_EB, tokens, experts, *tile)
+    _count_kernel[blocks, triton.cdiv(experts, block_experts)](map_TE, counts_EB, tokens, experts, *block_shape)
     ends_EB = counts_EB.view(-1).cumsum(0, dtype=torch.int32)
-    _assign_kernel[(blocks,)](map_TE, ends_EB, rows_TK, experts_TK, fits_B, tokens, experts, slots, *tile, num_warps=8)
+    _assign_kernel[(blocks,)](
+        map_TE, ends_EB, rows_TK, experts_TK, fits_B, tokens, experts, slots, *block_shape, num_warps=8
+    )
     torch._assert_async(fits_B.all(), TOO_MANY_EXPERTS)
     return rows_TK, experts_TK
 
@@ -120,7 +122,7 @@ def _row_map_reference(routing_map_TE: Tensor, slots: int) -> tuple[Tensor, Tens
 
 
 def _samples(generator: torch.Generator, dtype: torch.dtype) -> Iterator[tuple]:
-    routing_map_TE = torch.rand(TILE_ELEMENTS // TILE_EXPERTS + 7, TILE_EXPERTS + 16, generator=generator) < 0.05
+    routing_map_TE = torch.rand(BLOCK_ELEMENTS // BLOCK_EXPERTS + 7, BLOCK_EXPERTS + 16, generator=generator) < 0.05
     yield routing_map_TE & (routing_map_TE.cumsum(1) <= 4), 4
 
 

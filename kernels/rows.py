@@ -1,6 +1,6 @@
 """Moves rows between token order and expert order, in one pass over memory each way.
 
-`rows_TK` names each token's rows, with -1 in unused slots. A program owns a tile of tokens in both directions, so
+`rows_TK` names each token's rows, with -1 in unused slots. A program owns a block of tokens in both directions, so
 each token is read or written once and no two programs write the same place: no atomics, and the same bits each run.
 """
 
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from megatron_memfix.kernels.trust import Kernel
 
-# Four warps move a tile of 16-bit values with two 128-bit accesses a thread.
-TILE_ELEMENTS = 2048
-TILE_COLUMNS = 1024
+# Four warps move a block of 16-bit values with two 128-bit accesses a thread.
+BLOCK_ELEMENTS = 2048
+BLOCK_COLUMNS = 1024
 
 
 @triton.jit(do_not_specialize=["rows_ptr", "probs_ptr", "num_tokens"])
@@ -84,8 +84,8 @@ def _scatter_kernel(
 
 def _tiling(rows_TK: Tensor, hidden: int) -> tuple[tuple[int], dict[str, int]]:
     """The grid, and the kernels' compile-time arguments. Neighbouring programs work along one row."""
-    columns = min(triton.next_power_of_2(hidden), TILE_COLUMNS)
-    tokens, parts = TILE_ELEMENTS // columns, triton.cdiv(hidden, columns)
+    columns = min(triton.next_power_of_2(hidden), BLOCK_COLUMNS)
+    tokens, parts = BLOCK_ELEMENTS // columns, triton.cdiv(hidden, columns)
     constants = {"D": hidden, "K": rows_TK.shape[1], "BLOCK_T": tokens, "BLOCK_D": columns, "PARTS": parts}
     return (triton.cdiv(rows_TK.shape[0], tokens) * parts,), constants
 
@@ -174,9 +174,9 @@ def _scatter_reference(
 
 
 def _sample(generator: torch.Generator, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Three tokens and five rows, wide enough for a full tile and a partial one."""
+    """Three tokens and five rows, wide enough for a full block and a partial one."""
     rows_TK = torch.tensor([[4, 0], [2, -1], [1, 3]], dtype=torch.int32)
-    tokens_TD, permuted_RD = (torch.randn(n, TILE_COLUMNS + 16, generator=generator).to(dtype) for n in (3, 5))
+    tokens_TD, permuted_RD = (torch.randn(n, BLOCK_COLUMNS + 16, generator=generator).to(dtype) for n in (3, 5))
     return tokens_TD, permuted_RD, rows_TK, torch.rand(3, 2, generator=generator)
 
 

@@ -1,5 +1,5 @@
 import sys
 
-from megatron_memfix.cli import main
+from megatron_memfix.tools.cli import main
 
 sys.exit(main())

@@ -11,21 +11,21 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_memfix import offload
-from megatron_memfix.patches import segments, upstream
+from megatron_memfix.patches.common import hooks, recompute
+from megatron_memfix.runtime import offload
 
 PATCH = "checkpoint_offload"
 UNSUPPORTED = {
-    **upstream.QUANTISED,
-    **upstream.CUDA_GRAPHS,
-    **upstream.OWN_OFFLOAD,
+    **hooks.QUANTISED,
+    **hooks.CUDA_GRAPHS,
+    **hooks.OWN_OFFLOAD,
     "distribute_saved_activations": "layer inputs split between ranks",
 }
 
 
 def install() -> None:
-    upstream.hook(PATCH, segments.RANDOM, "CheckpointFunction.apply", _offer_input)
-    upstream.hook(PATCH, upstream.LAYER, "TransformerLayer.__call__", _explain)
+    hooks.hook(PATCH, recompute.RANDOM, "CheckpointFunction.apply", _offer_input)
+    hooks.hook(PATCH, hooks.LAYER, "TransformerLayer.__call__", _explain)
 
 
 def _offer_input(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -34,11 +34,11 @@ def _offer_input(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict[st
     node: Any = hidden.grad_fn if isinstance(hidden, Tensor) else None
     segment = getattr(node, "run_function", None)
     if (
-        isinstance(segment, segments.Segment)
+        isinstance(segment, recompute.Segment)
         and segment.holds_layers
         and segment.last_layer is not None
-        and not upstream.option_in_use(segment.last_layer.config, UNSUPPORTED)
-        and not upstream.stands_aside(PATCH, _reason_to_keep(args[2]))
+        and not hooks.option_in_use(segment.last_layer.config, UNSUPPORTED)
+        and not hooks.stands_aside(PATCH, _reason_to_keep(args[2]))
     ):
         offload.offer(PATCH, node._raw_saved_tensors[:1])
     return outputs
@@ -52,5 +52,5 @@ def _reason_to_keep(hidden: Any) -> str | None:
 def _explain(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Some of these options never reach the checkpoint above."""
     if layer.config.recompute_granularity == "full":
-        upstream.stands_aside(PATCH, upstream.option_in_use(layer.config, UNSUPPORTED))
+        hooks.stands_aside(PATCH, hooks.option_in_use(layer.config, UNSUPPORTED))
     return stock(*args, **kwargs)

@@ -18,15 +18,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_memfix import handshake, offload, report, settings, sizing
 from megatron_memfix.kernels.linear_cross_entropy import linear_cross_entropy
-from megatron_memfix.patches import upstream
+from megatron_memfix.patches.common import hooks
+from megatron_memfix.rules import settings, sizing
+from megatron_memfix.runtime import handshake, offload, report
 
 PATCH = "cross_entropy"
-GPT_MODULES = (upstream.CORE_GPT, upstream.BRIDGE_GPT, upstream.SWIFT3_GPT)
+GPT_MODULES = (hooks.CORE_GPT, hooks.BRIDGE_GPT, hooks.SWIFT3_GPT)
 UNSUPPORTED = {
-    **upstream.FSDP,
-    **upstream.CUDA_GRAPHS,
+    **hooks.FSDP,
+    **hooks.CUDA_GRAPHS,
     "defer_embedding_wgrad_compute": "a deferred head gradient",
     "config_logger_dir": "logged logits",
     "use_mup": "scaled logits",
@@ -44,9 +45,9 @@ class DeferredLogits:
 def install() -> None:
     for module in GPT_MODULES:
         uses = ("output_layer", "compute_language_model_loss")
-        upstream.hook(PATCH, module, "GPTModel._postprocess", partial(_postprocess, module), uses=uses)
+        hooks.hook(PATCH, module, "GPTModel._postprocess", partial(_postprocess, module), uses=uses)
     layers = "megatron.core.tensor_parallel.layers"
-    upstream.hook(PATCH, layers, "ColumnParallelLinear._forward_impl", _defer_product, parameters=("input", "weight"))
+    hooks.hook(PATCH, layers, "ColumnParallelLinear._forward_impl", _defer_product, parameters=("input", "weight"))
 
 
 # The output layer of the `_postprocess` that is running, and how many of its calls are still to be left to stock.
@@ -75,14 +76,14 @@ def changes_logits(model: Any) -> bool:
 
 def _postprocess(module: str, stock: Callable[..., Any], model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     global _head, _stock_calls
-    if not model.post_process or upstream.stands_aside(
-        PATCH, _reason_to_stand_aside(module, model, upstream.arguments(stock, args, kwargs))
+    if not model.post_process or hooks.stands_aside(
+        PATCH, _reason_to_stand_aside(module, model, hooks.arguments(stock, args, kwargs))
     ):
         return stock(*args, **kwargs)
     handshake.verify()
     _head, _stock_calls = model.output_layer, _stock_mtp_heads(module, model)
     try:
-        with upstream.shadow(model, "compute_language_model_loss", partial(_loss, model.compute_language_model_loss)):
+        with hooks.shadow(model, "compute_language_model_loss", partial(_loss, model.compute_language_model_loss)):
             return stock(*args, **kwargs)
     finally:
         _head = None
@@ -108,9 +109,9 @@ def _reason_to_stand_aside(module: str, model: Any, call: dict[str, Any]) -> str
         return "the caller asks for the logits"
     if head.bias is not None or head.disable_grad_reduce or getattr(head, "gtp_remat_size", 1) > 1:
         return "the head is more than a matrix product"
-    if module == upstream.CORE_GPT and model.config.mtp_num_layers:
+    if module == hooks.CORE_GPT and model.config.mtp_num_layers:
         return "megatron-core's own MTP loss reads the logits"
-    return _reason_dtypes_differ(model, call["hidden_states"]) or upstream.option_in_use(model.config, UNSUPPORTED)
+    return _reason_dtypes_differ(model, call["hidden_states"]) or hooks.option_in_use(model.config, UNSUPPORTED)
 
 
 def _reason_dtypes_differ(model: Any, hidden: Tensor) -> str | None:
@@ -129,7 +130,7 @@ def _stock_mtp_heads(module: str, model: Any) -> int:
 
     if not getattr(model, "mtp_process", False):
         return 0
-    if module == upstream.SWIFT3_GPT:
+    if module == hooks.SWIFT3_GPT:
         report.remark(PATCH, "MTP heads are left to stock: swift 3 trains them on unlabelled rows too")
         return model.config.mtp_num_layers
     if model.training and hasattr(MTPLossLoggingHelper, "save_metrics_to_tracker"):
@@ -145,7 +146,7 @@ def _defer_product(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: d
     if _stock_calls:
         _stock_calls -= 1
         return stock(*args, **kwargs)
-    call = upstream.arguments(stock, args, kwargs)
+    call = hooks.arguments(stock, args, kwargs)
     return DeferredLogits(call["input"], call["weight"], layer.tp_group, call["sequence_parallel"])
 
 

@@ -10,8 +10,8 @@ Stands aside with CUDA graphs, which read these attributes between captured part
 from collections.abc import Callable
 from typing import Any
 
-from megatron_memfix import report
-from megatron_memfix.patches import upstream
+from megatron_memfix.patches.common import hooks
+from megatron_memfix.runtime import report
 
 PATCH = "dispatcher_leak"
 DISPATCHERS = ("MoEAlltoAllTokenDispatcher", "MoEAllGatherTokenDispatcher", "MoEFlexTokenDispatcher")
@@ -21,12 +21,12 @@ LEFT_ON_DEEPEP = ("token_probs", "dispatched_probs", "dispatched_routing_map", "
 
 def install() -> None:
     for dispatcher in DISPATCHERS:
-        upstream.hook(PATCH, upstream.DISPATCHER, f"{dispatcher}.combine_postprocess", _combine_and_forget)
+        hooks.hook(PATCH, hooks.DISPATCHER, f"{dispatcher}.combine_postprocess", _combine_and_forget)
 
 
 def _combine_and_forget(stock: Callable[..., Any], dispatcher: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     output = stock(*args, **kwargs)
-    if not upstream.stands_aside(PATCH, upstream.option_in_use(dispatcher.config, upstream.CUDA_GRAPHS)):
+    if not hooks.stands_aside(PATCH, hooks.option_in_use(dispatcher.config, hooks.CUDA_GRAPHS)):
         _forget(dispatcher, LEFT_ON_DISPATCHER)
         _forget(getattr(dispatcher, "_comm_manager", None), LEFT_ON_DEEPEP)
         report.count(PATCH)

@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_memfix import offload, report
-from megatron_memfix.patches import segments, upstream
+from megatron_memfix.patches.common import hooks, recompute
+from megatron_memfix.runtime import offload, report
 
 PATCH = "moe_offload"
 UNSUPPORTED = {
-    **upstream.QUANTISED,
-    **upstream.CUDA_GRAPHS,
-    **upstream.OWN_OFFLOAD,
-    **upstream.FSDP,
+    **hooks.QUANTISED,
+    **hooks.CUDA_GRAPHS,
+    **hooks.OWN_OFFLOAD,
+    **hooks.FSDP,
     "delay_wgrad_compute": "delayed weight gradients",
     "overlap_moe_expert_parallel_comm": "overlapped expert communication",
 }
@@ -32,14 +32,14 @@ SMALLEST_SHARE = 1 / 16
 
 
 def install() -> None:
-    upstream.hook(PATCH, upstream.MOE_LAYER, "MoELayer.routed_experts_compute", _watch_experts, uses=("experts",))
+    hooks.hook(PATCH, hooks.MOE_LAYER, "MoELayer.routed_experts_compute", _watch_experts, uses=("experts",))
 
 
 def _watch_experts(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    reason = upstream.option_in_use(layer.config, UNSUPPORTED)
-    if segments.current is not None:
+    reason = hooks.option_in_use(layer.config, UNSUPPORTED)
+    if recompute.current is not None:
         reason = "recomputed MoE layers keep nothing to move"
-    if upstream.stands_aside(PATCH, reason) or not torch.is_grad_enabled():
+    if hooks.stands_aside(PATCH, reason) or not torch.is_grad_enabled():
         return stock(*args, **kwargs)
     report.count(PATCH, 0)
     with layer.experts.register_forward_hook(_offer_saved):

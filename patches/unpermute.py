@@ -17,14 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_memfix import report
 from megatron_memfix.kernels import permutation
-from megatron_memfix.patches import upstream
+from megatron_memfix.patches.common import hooks
+from megatron_memfix.runtime import report
 
 PATCH = "unpermute"
 UNSUPPORTED = {
-    **upstream.PADDED_ROUTING,
-    **upstream.CUDA_GRAPHS,
+    **hooks.PADDED_ROUTING,
+    **hooks.CUDA_GRAPHS,
     "moe_pad_expert_input_to_capacity": "padding to capacity",
 }
 # The dispatchers' methods that call `permute` or sort chunks.
@@ -52,9 +52,7 @@ def routing_of(config: Any) -> Iterator[None]:
     """The kernels need a bound on a token's experts, which `permute` is not told. Outside this, stock runs."""
     global _top_k
     outer = _top_k
-    _top_k = (
-        None if upstream.stands_aside(PATCH, upstream.option_in_use(config, UNSUPPORTED)) else config.moe_router_topk
-    )
+    _top_k = None if hooks.stands_aside(PATCH, hooks.option_in_use(config, UNSUPPORTED)) else config.moe_router_topk
     try:
         yield
     finally:
@@ -62,7 +60,7 @@ def routing_of(config: Any) -> Iterator[None]:
 
 
 def install() -> None:
-    hook, module = upstream.hook, upstream.DISPATCHER
+    hook, module = hooks.hook, hooks.DISPATCHER
     for method in SORTING_METHODS:
         hook(PATCH, module, method, _within_routing)
     hook(PATCH, module, "permute", _permute, parameters=("tokens", "routing_map", "probs", "num_out_tokens"))

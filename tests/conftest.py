@@ -18,7 +18,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The flags for a family's tiny model and a kind of data."""
-    from megatron_memfix.parity import tiny_data, tiny_models
+    from megatron_memfix.tools.parity import tiny_data, tiny_models
 
     root = tmp_path_factory.mktemp("tiny")
     model = cache(lambda family: tiny_models.write_model(family, root / family))

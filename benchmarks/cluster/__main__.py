@@ -20,7 +20,7 @@ import psutil
 import torch.distributed as dist
 
 from benchmarks.cluster import jobs
-from megatron_memfix.parity import compare, launch
+from megatron_memfix.tools.parity import compare, runs
 
 DEFAULTS = {"NNODES": "1", "NODE_RANK": "0", "NPROC_PER_NODE": "8", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 
@@ -70,17 +70,17 @@ class Sweep:
         length, side = name.split("-")
         words, env = jobs.prepare(self.preset, int(length), side == "memfix", self.args.steps, self.gpus, folder)
         command = [sys.executable, "-m", "swift.cli._megatron.main", "sft", *words, *self.args.flags]
-        with (folder / launch.LOG).open("w") as log:
+        with (folder / runs.LOG).open("w") as log:
             process = subprocess.Popen(
                 command, env=env | self.cluster | {"MASTER_PORT": str(port)}, stdout=log, stderr=log
             )
         try:
             outcome, host_bytes = self._watch(name, process, folder)
         finally:
-            launch.kill_tree(process)
+            runs.kill_tree(process)
         if outcome != "finished":
             self.store.set(f"{name}/failed", "")
-            if "OutOfMemoryError" in (folder / launch.LOG).read_text(errors="replace"):
+            if "OutOfMemoryError" in (folder / runs.LOG).read_text(errors="replace"):
                 outcome = "out of memory"
         logged = (folder / "logging.jsonl").exists()
         return {
@@ -98,7 +98,7 @@ class Sweep:
             most = max(most, _used_host_bytes())
             if self.store.check([f"{name}/failed"]):
                 return "stopped", most - idle
-            written = max(file.stat().st_mtime for file in (folder / launch.LOG, *folder.glob("steps-rank*.jsonl")))
+            written = max(file.stat().st_mtime for file in (folder / runs.LOG, *folder.glob("steps-rank*.jsonl")))
             if time.time() - written > 60 * self.args.stall_minutes:
                 return "hung", most - idle
             time.sleep(0.5)

@@ -19,7 +19,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from megatron_memfix.kernels import linear_cross_entropy, permutation  # noqa: F401  (they register the kernels)
+from megatron_memfix.kernels import (
+    linear_cross_entropy,  # noqa: F401  (they register the kernels)
+    permutation,  # noqa: F401  (they register the kernels)
+)
 from megatron_memfix.kernels.trust import KERNELS
 
 HIDDEN, EXPERTS, TOP_K, VOCABULARY = 4096, 128, 8, 151_936

@@ -16,7 +16,7 @@ from benchmarks.gpu import peers
 from benchmarks.gpu.measure import Case, Run, Scale, relative_error
 from megatron_memfix.kernels.labelled_rows import IGNORE_INDEX
 from megatron_memfix.kernels.linear_cross_entropy import linear_cross_entropy
-from megatron_memfix.sizing import loss_chunk_tokens
+from megatron_memfix.rules.sizing import loss_chunk_tokens
 
 # Kind, one row in how many has a label, and whether the head trains.
 KINDS = (("frozen head", 1, False), ("frozen head, few labels", 10, False), ("trained head", 1, True))

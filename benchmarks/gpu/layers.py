@@ -19,11 +19,13 @@ import megatron_memfix
 from benchmarks.gpu import peers
 from benchmarks.gpu.measure import Scale, relative_error, seconds_per_call
 from benchmarks.gpu.plain_model import LAYERS, PlainModel
-from megatron_memfix import report, settings, standin
 from megatron_memfix.kernels import trust
-from megatron_memfix.parity.compare import ERROR_RATIO
-from megatron_memfix.sizing import GIB
-from megatron_memfix.standin import apex, engine, interpreter, memory
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.sizing import GIB
+from megatron_memfix.runtime import report
+from megatron_memfix.tools import standin
+from megatron_memfix.tools.parity.compare import ERROR_RATIO
+from megatron_memfix.tools.standin import apex, engine, interpreter, memory
 
 KIND = "plain layers"
 FORCED = "memfix forced"  # to tile and offload, which a model that fits does not need
@@ -47,10 +49,10 @@ def measure(scale: Scale, toy: bool) -> dict[str, Any]:
 
 def trace(scale: Scale, card_bytes: int) -> dict[str, float]:
     """Each contender's peak in GiB, on fake tensors."""
-    from megatron_memfix.trace import fake_card, tiles
-    from megatron_memfix.trace import peers as other_ranks
-    from megatron_memfix.trace.device import FakeDevice
-    from megatron_memfix.trace.ledger import Ledger
+    from megatron_memfix.tools.trace import fake_card, tiles
+    from megatron_memfix.tools.trace import peers as other_ranks
+    from megatron_memfix.tools.trace.device import FakeDevice
+    from megatron_memfix.tools.trace.ledger import Ledger
 
     ledger = Ledger()
     device = FakeDevice(ledger)

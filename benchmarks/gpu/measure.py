@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_memfix.sizing import GIB
+from megatron_memfix.rules.sizing import GIB
 
 Run = Callable[[], Sequence[Tensor]]
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.gpu.measure import Case, Run, Scale, relative_error
-from megatron_memfix import offload, settings
+from megatron_memfix.rules import settings
+from megatron_memfix.runtime import offload
 
 LAYERS = 6
 HEAD_SIZE = 128

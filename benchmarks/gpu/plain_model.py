@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.gpu.measure import Scale
-from megatron_memfix.trace import routing
+from megatron_memfix.tools.trace import routing
 
 LAYERS = 4
 EXPERT_SHARE = 768 / 2048  # of the hidden size

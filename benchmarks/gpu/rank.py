@@ -4,20 +4,20 @@ import importlib.util
 from typing import Any
 
 from benchmarks.gpu.measure import Scale
-from megatron_memfix.standin import engine
+from megatron_memfix.tools.standin import engine
 
 
 def measure(scale: Scale) -> dict[str, Any]:
     from benchmarks.reference_job import Case, reference_job
-    from megatron_memfix.errors import InputError
-    from megatron_memfix.trace import launch
-    from megatron_memfix.trace.messages import Request
+    from megatron_memfix.rules.errors import InputError
+    from megatron_memfix.tools.trace import workers
+    from megatron_memfix.tools.trace.messages import Request
 
     job = reference_job(Case(scale.tokens, "default"))
     records: dict[str, dict[str, Any]] = {}
     for name, patched in (("memfix", True), ("stock", False)):
         try:
-            real, traced = (launch.run(Request(job, patched, device=device)) for device in ("cuda", "fake"))
+            real, traced = (workers.run(Request(job, patched, device=device)) for device in ("cuda", "fake"))
         except InputError as error:
             records[name] = {"problem": str(error)}
             continue

@@ -10,14 +10,13 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
 from benchmarks.gpu import layers, measure, node, peers, rank, tables
-from megatron_memfix.standin import memory
+from megatron_memfix.tools.standin import memory
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
@@ -44,7 +43,7 @@ def run_group(name: str, toy: bool) -> list[dict[str, Any]]:
 
 def _measure_cases(name: str, scale: measure.Scale, toy: bool) -> list[dict[str, Any]]:
     if toy:
-        importlib.import_module("megatron_memfix.standin.cuda").install("cpu")
+        importlib.import_module("megatron_memfix.tools.standin.cuda").install("cpu")
     torch.manual_seed(0)
     return [measure.measure(case, scale) for case in importlib.import_module(f"benchmarks.gpu.{name}").cases(scale)]
 

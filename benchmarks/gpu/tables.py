@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_memfix.parity.compare import ERROR_RATIO
+from megatron_memfix.tools.parity.compare import ERROR_RATIO
 
 TRACE_DISTANCE = 0.05
 HEAD_PEERS = ("stock", "Liger", "cut-cross-entropy", "verl")

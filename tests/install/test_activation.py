@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import wrapt
 
-from megatron_memfix import settings
-from megatron_memfix.errors import InputError
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.errors import InputError
 
 ROOT = Path(__file__).parents[2]
-ARMED = "import sys; print('megatron_memfix.activation' in sys.modules)"
+ARMED = "import sys; print('megatron_memfix.switch' in sys.modules)"
 
 
 def python(code, executable=sys.executable, cwd="/", **variables):
@@ -35,7 +35,7 @@ def test_a_wrong_setting_harms_no_other_program():
 
 @pytest.mark.slow
 def test_a_wrong_setting_stops_a_job_even_if_it_guards_its_imports():
-    code = "import megatron_memfix.standin as s; s.install()\ntry: import megatron.core\nexcept Exception: pass"
+    code = "import megatron_memfix.tools.standin as s; s.install()\ntry: import megatron.core\nexcept Exception: pass"
     done = python(code, MEGATRON_MEMFIX="1", MEGATRON_MEMFIX_SKIP="visoin")
     assert done.returncode == 1 and "'visoin', which is not a patch. Did you mean vision?" in done.stderr
 
@@ -109,7 +109,7 @@ def test_the_variable_reaches_python_after_each_kind_of_install(form, source, tm
 @pytest.mark.slow
 @pytest.mark.extended
 def test_external_plugins_after_an_install_to_a_target(source, tiny, tmp_path):
-    from megatron_memfix.parity import compare, launch
+    from megatron_memfix.tools.parity import compare, runs
 
     pip("install", "--no-deps", "--target", tmp_path / "target", source)
     flags = tiny("qwen3_moe", "text") | {
@@ -119,5 +119,5 @@ def test_external_plugins_after_an_install_to_a_target(source, tiny, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(tmp_path / "target"), prepend=os.pathsep)
         patch.chdir(tmp_path)
-        run = launch.execute(launch.Run(flags, ranks=1), tmp_path / "run")
+        run = runs.execute(runs.Run(flags, ranks=1), tmp_path / "run")
     assert compare.summary(run)["patches"]["moe_tiles"]["calls"] > 0

@@ -2,8 +2,8 @@ import argparse
 import os
 from pathlib import Path
 
-from megatron_memfix import job
-from megatron_memfix.job import model_config
+from megatron_memfix.tools import job
+from megatron_memfix.tools.job import model_config
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_memfix.errors import InputError
+from megatron_memfix.rules.errors import InputError
 from tests.job.helpers import EXAMPLES, read, write
 
 CLEAN = """\

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from megatron_memfix.errors import InputError
-from megatron_memfix.job import model_config
+from megatron_memfix.rules.errors import InputError
+from megatron_memfix.tools.job import model_config
 from tests.job.helpers import EXAMPLES, read, write
 
 YAML = """\

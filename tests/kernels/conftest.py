@@ -8,7 +8,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from megatron_memfix.kernels import trust
-from megatron_memfix.standin import interpreter
+from megatron_memfix.tools.standin import interpreter
 
 
 @pytest.fixture(autouse=True, scope="session")

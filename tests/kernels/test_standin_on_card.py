@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_memfix.standin.kernels import flash, gemm, norm
+from megatron_memfix.tools.standin.kernels import flash, gemm, norm
 
 HEADS, GROUPS, SIZE, TOKENS = 4, 2, 64, 300
 

@@ -6,8 +6,8 @@ import sys
 
 import torch
 
-from megatron_memfix.parity.hooks import wrap
-from megatron_memfix.parity.worker import TRAINER
+from megatron_memfix.tools.parity.hooks import wrap
+from megatron_memfix.tools.parity.worker import TRAINER
 
 
 def named(*functions):
@@ -27,14 +27,14 @@ def before_training(action):
 
 
 def delayed_copies():
-    from megatron_memfix.standin.streams import DelayedCopies
+    from megatron_memfix.tools.standin.streams import DelayedCopies
 
     before_training(lambda trainer: DelayedCopies().__enter__())
 
 
 def lora_dropout():
     """peft 0.20 with mcore-bridge 1.6 ignores --lora_dropout."""
-    from megatron_memfix.trace.training import restore_lora_dropout
+    from megatron_memfix.tools.trace.training import restore_lora_dropout
 
     def force(trainer):
         for model in trainer.unwrapped_models:
@@ -54,7 +54,8 @@ def all_tokens_to_first_rank():
 
 def restless_budget():
     """Free memory differs between ranks, and at every look."""
-    from megatron_memfix import budget, sizing
+    from megatron_memfix.rules import sizing
+    from megatron_memfix.runtime import budget
 
     sizing.SMALLEST_TILE_ROWS = 48
     levels = itertools.cycle((0, 9e5, 1e12, 1.2e6, 6e5, 2e6, 1e12)[int(os.environ["RANK"]) :])
@@ -72,7 +73,7 @@ def without_token_types():
 
 
 def unknown_tower():
-    from megatron_memfix.patches import vision
+    from megatron_memfix.patches.vision import patch as vision
 
     vision.TOWERS = ()
 
@@ -82,7 +83,7 @@ def doubled_gradient():
         outputs, grads, inputs = args
         return [None if grad is None else grad / 2 for grad in stock(outputs, [2 * grad for grad in grads], inputs)]
 
-    wrap("megatron_memfix.patches.gradient_sums", "GradientSums.backward", backward)
+    wrap("megatron_memfix.patches.common.gradient_sums", "GradientSums.backward", backward)
 
 
 def no_apex():

@@ -6,7 +6,7 @@ import importlib.util
 import os
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TRITON_INTERPRET="1", TOKENIZERS_PARALLELISM="false")
-importlib.import_module("megatron_memfix.standin").install()
+importlib.import_module("megatron_memfix.tools.standin").install()
 if importlib.util.find_spec("swift"):
     # In the script's own order: `typing` caches unions in the order first seen, and swift's parser depends on that.
     importlib.import_module("swift.megatron").megatron_sft_main  # noqa: B018

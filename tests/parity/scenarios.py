@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
-from megatron_memfix.parity import compare, effects, launch
-from megatron_memfix.parity.launch import AS_USERS_TRAIN, PACKED, TWO_RANK_MOE, Run
+from megatron_memfix.tools.parity import compare, effects, runs
+from megatron_memfix.tools.parity.runs import AS_USERS_TRAIN, PACKED, TWO_RANK_MOE, Run
 from tests.parity import plugins, warm
 
 FULL = {"tuner_type": "full", "target_modules": None}
@@ -252,7 +252,7 @@ def assert_same(stock, patched, engaged, exact=None):
 
 def assert_took_effect(flags, folder):
     """Each flag that the scenario sets has that value in the run, under the name that this release gives it."""
-    wanted = launch.in_release(flags, launch.swift_version())
+    wanted = runs.in_release(flags, runs.swift_version())
     wanted = {name: value for name, value in wanted.items() if value not in (None, "none") and name != "torch_dtype"}
     if flags.get("packing") or (flags.get("padding_free") and flags.get("micro_batch_size", 1) > 1):
         wanted["packed"] = True

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_memfix import settings
-from megatron_memfix.parity import compare, launch
-from megatron_memfix.parity.hooks import wrap
-from megatron_memfix.parity.launch import Run
+from megatron_memfix.rules import settings
+from megatron_memfix.tools.parity import compare, runs
+from megatron_memfix.tools.parity.hooks import wrap
+from megatron_memfix.tools.parity.runs import Run
 from tests.parity import plugins, warm
 
 pytestmark = pytest.mark.slow
@@ -37,21 +37,24 @@ def pinning_fails_later():
 
 
 def host_fills_up():
-    from megatron_memfix import host_memory
+    from megatron_memfix.runtime import host_memory
 
     available, looks = host_memory.available_bytes, itertools.count()
     host_memory.available_bytes = lambda: 0 if on_rank_1() and next(looks) >= 2 else available()
 
 
 def kernel_is_wrong():
-    from megatron_memfix.kernels import permutation, trust  # noqa: F401
+    from megatron_memfix.kernels import (
+        permutation,  # noqa: F401
+        trust,
+    )
 
     kernel = trust.KERNELS["gather_rows"]
     kernel.runs_on, kernel.fast = lambda device: True, lambda *arguments: 2 * kernel.reference(*arguments)
 
 
 def report_is_unwritable():
-    (Path(os.environ[launch.RUN_FILE]).parent / "memfix.json").mkdir(exist_ok=True)
+    (Path(os.environ[runs.RUN_FILE]).parent / "memfix.json").mkdir(exist_ok=True)
 
 
 def backward_raises():
@@ -62,7 +65,7 @@ def backward_raises():
             raise ArithmeticError("injected in backward")
         return stock(*args, **kwargs)
 
-    wrap("megatron_memfix.patches.gradient_sums", "GradientSums.backward", backward_part)
+    wrap("megatron_memfix.patches.common.gradient_sums", "GradientSums.backward", backward_part)
 
 
 def experts_run_out_of_memory():
@@ -75,7 +78,7 @@ def experts_run_out_of_memory():
 
 
 def off_on_rank_1():
-    from megatron_memfix import handshake
+    from megatron_memfix.runtime import handshake
 
     handshake.TIMEOUT = timedelta(seconds=3)
     if on_rank_1():
@@ -108,7 +111,7 @@ def stock(job, tmp_path_factory):
 def test_a_fault_that_leaves_stocks_result(fault, said, times, job, stock, tmp_path):
     patched = warm.execute(replace(job, plugins=plugins.named(fault)).patched(), tmp_path / "run")
     assert compare.compare(stock, patched).is_same
-    assert " ".join((patched / launch.LOG).read_text().split()).count(said) == times
+    assert " ".join((patched / runs.LOG).read_text().split()).count(said) == times
     assert not (patched / "memfix.tmp").exists()
 
 
@@ -128,13 +131,13 @@ def test_a_fault_that_leaves_stocks_result(fault, said, times, job, stock, tmp_p
     ],
 )
 def test_a_fault_that_ends_the_job(fault, said, job, tmp_path):
-    with pytest.raises(launch.RunFailed, match="the run failed") as failure:
+    with pytest.raises(runs.RunFailed, match="the run failed") as failure:
         warm.execute(replace(job, plugins=plugins.named(fault)).patched(None, None), tmp_path / "run")
     assert [text for text in said if text not in failure.value.log] == []
 
 
 @pytest.mark.extended
 def test_an_exception_on_one_rank_ends_the_literal_command(job, tmp_path):
-    with pytest.raises(launch.RunFailed, match="ended with status") as failure:
-        launch.execute(replace(job, plugins=plugins.named(backward_raises)).patched(), tmp_path / "run")
+    with pytest.raises(runs.RunFailed, match="ended with status") as failure:
+        runs.execute(replace(job, plugins=plugins.named(backward_raises)).patched(), tmp_path / "run")
     assert "injected in backward" in failure.value.log

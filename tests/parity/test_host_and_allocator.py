@@ -10,16 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_memfix.parity import compare, launch
-from megatron_memfix.parity.hooks import wrap
-from megatron_memfix.parity.launch import Run
-from megatron_memfix.patches.pixel_cast import CastingCollator
-from megatron_memfix.plan import loaders
+from megatron_memfix.patches.vision.pixel_cast import CastingCollator
+from megatron_memfix.tools.parity import compare, runs
+from megatron_memfix.tools.parity.hooks import wrap
+from megatron_memfix.tools.parity.runs import Run
+from megatron_memfix.tools.plan import loaders
 from tests.parity import plugins, warm
 
 
 def note(event):
-    folder = Path(os.environ[launch.RUN_FILE]).parent
+    folder = Path(os.environ[runs.RUN_FILE]).parent
     with (folder / f"events-rank{os.environ['RANK']}.jsonl").open("a") as lines:
         print(json.dumps(event), file=lines)
 
@@ -44,7 +44,7 @@ def note_shared_pixels():
 
 
 def without_the_cast():
-    from megatron_memfix.patches import vision
+    from megatron_memfix.patches.vision import patch as vision
 
     vision._tower_dtype = lambda: None
 
@@ -87,7 +87,7 @@ def note_prefetch_factor():
 def test_the_planner_knows_which_releases_ignore_the_prefetch_factor(tiny, tmp_path):
     flags = tiny("qwen3_moe", "text") | {"dataloader_num_workers": 1, "dataloader_prefetch_factor": 5, "train_iters": 1}
     folder = warm.execute(Run(flags, ranks=1, plugins=plugins.named(note_prefetch_factor)), tmp_path / "run")
-    ignored = launch.swift_version() < loaders.OWN_LOADER_SINCE
+    ignored = runs.swift_version() < loaders.OWN_LOADER_SINCE
     assert set(events(folder)) == {loaders.TORCH_PREFETCH_FACTOR if ignored else 5}
 
 
@@ -102,10 +102,10 @@ def note_moments():
         return lambda stock, _, args, kwargs: note(name) or stock(*args, **kwargs)
 
     torch.cuda.empty_cache = lambda: note("release")
-    wrap("megatron_memfix.patches.expandable_segments", "_configure", noting("configure"))
+    wrap("megatron_memfix.patches.allocator.expandable_segments", "_configure", noting("configure"))
     wrap("megatron.core.distributed.param_and_grad_buffer", "_coalescing_manager", noting("gradients"))
     wrap("megatron.core.optimizer.optimizer", "ChainedOptimizer.prepare_grads", noting("optimizer"))
-    wrap("megatron_memfix.report", "gather", noting("report"))
+    wrap("megatron_memfix.runtime.report", "gather", noting("report"))
     for name in ("evaluate", "save_checkpoint"):
         wrap(plugins.TRAINER, f"BaseMegatronTrainer.{name}", noting(name))
 
@@ -143,7 +143,7 @@ def note_backward_order():
             note(group.order)
         return stock(*args, **kwargs)
 
-    wrap("megatron_memfix.offload", "Group.unpack", unpack)
+    wrap("megatron_memfix.runtime.offload", "Group.unpack", unpack)
 
 
 @pytest.mark.slow

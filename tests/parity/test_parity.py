@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from megatron_memfix.handshake import installed_versions
-from megatron_memfix.parity import effects, launch
-from megatron_memfix.parity.launch import TWO_RANK_MOE, Run
+from megatron_memfix.runtime.handshake import installed_versions
+from megatron_memfix.tools.parity import effects, runs
+from megatron_memfix.tools.parity.runs import TWO_RANK_MOE, Run
 from tests.parity import plugins, warm
 from tests.parity.scenarios import (
     BF16,
@@ -31,7 +31,7 @@ EVERY_TIME += "bf16_lora", "bf16_cp2_tied_triton", "all_tokens_to_one_rank"
 )
 def test_same_result_as_stock(name, tiny, tmp_path):
     scenario = SCENARIOS[name]
-    if name in NEWEST_SWIFT_ONLY and launch.swift_version() < (4, 6):
+    if name in NEWEST_SWIFT_ONLY and runs.swift_version() < (4, 6):
         pytest.skip("earlier releases lack this flag, cannot load this tiny model, or need vLLM")
     if name == "selective_moe" and not installed_versions()["megatron-core"].startswith(("0.15", "0.16")):
         scenario = replace(scenario, flags=scenario.flags | {"recompute_modules": ["moe"]})  # stock fails on layernorm
@@ -45,9 +45,9 @@ def test_same_result_as_stock(name, tiny, tmp_path):
 
 def test_the_variable_alone_switches_the_literal_command(tiny, tmp_path):
     job = Run(tiny("qwen3_moe", "text") | TWO_RANK_MOE)
-    stock, patched = warm.execute(job, tmp_path / "stock"), launch.execute(job.patched(), tmp_path / "patched")
+    stock, patched = warm.execute(job, tmp_path / "stock"), runs.execute(job.patched(), tmp_path / "patched")
     assert_same(stock, patched, MOE)
-    assert (patched / launch.LOG).read_text().count("  checkpoint_offload") == 1
+    assert (patched / runs.LOG).read_text().count("  checkpoint_offload") == 1
 
 
 @pytest.mark.parametrize(
@@ -74,4 +74,4 @@ def test_a_run_sees_only_its_own_gpus(visible, chosen, tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert launch.prepare(Run({}, ranks=2, on_gpu=True), tmp_path)["CUDA_VISIBLE_DEVICES"] == chosen
+    assert runs.prepare(Run({}, ranks=2, on_gpu=True), tmp_path)["CUDA_VISIBLE_DEVICES"] == chosen

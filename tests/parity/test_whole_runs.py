@@ -12,16 +12,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megatron_memfix import settings
-from megatron_memfix.parity import compare, effects, launch, tiny_data
-from megatron_memfix.parity.hooks import wrap
-from megatron_memfix.parity.launch import TWO_RANK_MOE, Run
-from megatron_memfix.standin import engine
+from megatron_memfix.rules import settings
+from megatron_memfix.tools.parity import compare, effects, runs, tiny_data
+from megatron_memfix.tools.parity.hooks import wrap
+from megatron_memfix.tools.parity.runs import TWO_RANK_MOE, Run
+from megatron_memfix.tools.standin import engine
 from tests.parity import plugins, warm
 from tests.parity.scenarios import FULL, MOE, assert_same, assert_took_effect
 
 pytestmark = pytest.mark.slow
-FP32 = {name: launch.FLAGS[name] for name in ("bf16", "fp16", "torch_dtype", "cross_entropy_loss_fusion")}
+FP32 = {name: runs.FLAGS[name] for name in ("bf16", "fp16", "torch_dtype", "cross_entropy_loss_fusion")}
 EP2 = {"expert_model_parallel_size": 2}
 
 
@@ -65,7 +65,7 @@ def test_the_lora_merge_and_export_give_stocks_files(tiny, tmp_path):
         (weights,) = (file for file in expected if file.endswith(".safetensors"))
         torch.testing.assert_close(load_file(actual[weights]), load_file(expected[weights]), rtol=0, atol=2e-5)
 
-    training_only = dict.fromkeys(launch.FLAGS.keys() - {"torch_dtype", "bf16", "fp16", "check_model", "max_length"})
+    training_only = dict.fromkeys(runs.FLAGS.keys() - {"torch_dtype", "bf16", "fp16", "check_model", "max_length"})
     flags = (
         training_only
         | model
@@ -83,7 +83,7 @@ def test_the_lora_merge_and_export_give_stocks_files(tiny, tmp_path):
 
 
 def record_pinned():
-    from megatron_memfix import offload
+    from megatron_memfix.runtime import offload
 
     def train_step(stock, trainer, args, kwargs):
         with (Path(trainer.args.output_dir) / f"pinned-rank{os.environ['RANK']}.jsonl").open("a") as lines:
@@ -132,15 +132,15 @@ def test_real_weights_and_real_text(tmp_path):
     (tmp_path / "text.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     # Every flag that sets a precision, a fusion or a recompute mode is left to swift.
     plumbing = "add_version", "check_model", "dataloader_pin_memory", "dataloader_num_workers", "logging_steps"
-    flags = dict.fromkeys(launch.FLAGS.keys() - {*plumbing, "max_length", "no_save_optim", "no_save_rng", "merge_lora"})
+    flags = dict.fromkeys(runs.FLAGS.keys() - {*plumbing, "max_length", "no_save_optim", "no_save_rng", "merge_lora"})
     flags |= {"model": model, "model_type": "llama", "template": "chatml", "dataset": tmp_path / "text.jsonl"}
     flags |= {"tuner_type": "lora", "lr": 3e-4, "micro_batch_size": 2, "global_batch_size": 2, "train_iters": 3}
     job = Run(flags | {"save_steps": 1000}, ranks=1)
     exact = warm.execute(replace(job, flags=job.flags | FP32 | {"train_iters": 1}), tmp_path / "exact")
     stock = warm.execute(replace(job, flags=job.flags | {"train_iters": 1}), tmp_path / "stock")
-    patched = launch.execute(replace(job, interpret_kernels=True).patched(None, None), tmp_path / "patched")
+    patched = runs.execute(replace(job, interpret_kernels=True).patched(None, None), tmp_path / "patched")
     assert_same(stock, patched, "cross_entropy", exact)
-    assert_took_effect(launch.AS_USERS_TRAIN | {"train_iters": 3, "micro_batch_size": 2}, patched)
+    assert_took_effect(runs.AS_USERS_TRAIN | {"train_iters": 3, "micro_batch_size": 2}, patched)
     assert effects.read(patched)["triton_kernels"]
     print(compare.losses(patched), effects.read(patched)["triton_kernels"])
     assert compare.losses(patched) == sorted(set(compare.losses(patched)), reverse=True)
@@ -152,7 +152,7 @@ def record_vision_peak():
         torch.cuda.reset_peak_memory_stats()
         result = stock(*args, **kwargs)
         peak = torch.cuda.max_memory_allocated() - before
-        (Path(os.environ[launch.RUN_FILE]).parent / "vision-peak").write_text(str(peak))
+        (Path(os.environ[runs.RUN_FILE]).parent / "vision-peak").write_text(str(peak))
         return result
 
     wrap("megatron.core.models.common.embeddings.language_model_embedding", "LanguageModelEmbedding.forward", embed)
@@ -174,7 +174,7 @@ def test_bytes_saved_by_vision(tiny, tmp_path):
 
 def towers_in_plain_autograd():
     """The same groups, each with a graph of its own."""
-    from megatron_memfix.patches.towers import Tower
+    from megatron_memfix.patches.vision.groups import Tower
 
     def embed(tower, embeddings, groups, placement):
         with tower.checkpointing(allowed=False):

@@ -12,7 +12,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing.connection import wait
 
-from megatron_memfix.parity import launch
+from megatron_memfix.tools.parity import runs
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.parity.preload"])
@@ -20,7 +20,7 @@ CONTEXT.set_forkserver_preload(["tests.parity.preload"])
 
 def execute(run, folder):
     """Like `launch.execute`. When one rank fails the others are killed, as torchrun does."""
-    env = launch.prepare(run, folder)
+    env = runs.prepare(run, folder)
     ranks = [CONTEXT.Process(target=_rank, args=(run, folder, env, rank)) for rank in range(run.ranks)]
     for rank in ranks:
         rank.start()
@@ -28,11 +28,11 @@ def execute(run, folder):
     try:
         while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
             if not wait(running, deadline - time.monotonic()):
-                raise launch.RunFailed("hung", folder)
+                raise runs.RunFailed("hung", folder)
             if any(rank.exitcode for rank in ranks):
                 break
         if any(rank.exitcode for rank in ranks):
-            raise launch.RunFailed("failed", folder)
+            raise runs.RunFailed("failed", folder)
     finally:
         for rank in ranks:
             rank.kill()
@@ -43,7 +43,7 @@ def execute(run, folder):
 
 def _rank(run, folder, env, rank):
     os.setpgid(0, 0)
-    log = os.open(folder / launch.LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    log = os.open(folder / runs.LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update(env, RANK=str(rank), LOCAL_RANK=str(rank))
@@ -51,11 +51,11 @@ def _rank(run, folder, env, rank):
     sys.argv = ["megatron", *run.words(folder)]
     status = 0
     try:
-        from megatron_memfix import activation
-        from megatron_memfix.parity import worker
+        from megatron_memfix import switch
+        from megatron_memfix.tools.parity import worker
 
         worker.start()
-        activation.arm()
+        switch.arm()
         runpy.run_module(f"swift.cli._megatron.{run.command}", run_name="__main__")
     except BaseException:
         traceback.print_exc()

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 import megatron_memfix
-from megatron_memfix import settings
+from megatron_memfix.rules import settings
 
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 

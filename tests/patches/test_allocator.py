@@ -10,9 +10,10 @@ import torch
 from torch.torch_version import TorchVersion
 
 import megatron_memfix
-from megatron_memfix import report, settings
-from megatron_memfix.patches import expandable_segments
-from megatron_memfix.patches.allocator import AVOID_RECORD_STREAMS
+from megatron_memfix.patches.allocator import expandable_segments
+from megatron_memfix.patches.allocator.patch import AVOID_RECORD_STREAMS
+from megatron_memfix.rules import settings
+from megatron_memfix.runtime import report
 from tests.parity import warm
 from tests.patches.program import build, step
 

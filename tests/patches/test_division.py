@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_memfix.patches.frames import Frames
-from megatron_memfix.patches.tiling import merge_blocks
+from megatron_memfix.patches.moe_tiles.schedule import merge_blocks
+from megatron_memfix.patches.vision.frames import Frames
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -34,7 +34,7 @@ def test_groups_hold_every_frame_once_and_in_order(seed):
     ranks, limit = rng.choice((1, 2, 8)), rng.randint(1, 30)
     groups = Frames(batch, merge_size=2).groups(limit, ranks)
     assert len(groups) % ranks == 0 and max(group.tokens for group in groups) <= limit + 8
-    filled = [group for group in groups if group.runs]
+    filled = [group for group in groups if group.clips]
     loaded = [group.load(torch.device("cpu"), torch.float32) for group in filled]
     assert torch.cat([pixels for pixels, _ in loaded]).flatten().tolist() == list(range(rows))
     for group, (pixels, grid) in zip(filled, loaded, strict=True):

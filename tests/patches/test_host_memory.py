@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from megatron_memfix import budget, host_memory, offload, report, settings
-from megatron_memfix.sizing import GIB, PAGE_BYTES
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.sizing import GIB, PAGE_BYTES
+from megatron_memfix.runtime import budget, host_memory, offload, report
 
 NO_V1_LIMIT = 9223372036854771712
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 import wrapt
 
-from megatron_memfix import budget, offload, settings
-from megatron_memfix.sizing import PAGE_BYTES
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.sizing import PAGE_BYTES
+from megatron_memfix.runtime import budget, offload
 
 
 def _round_trips(device, rows, stall):
@@ -50,7 +51,7 @@ def test_bit_exact_when_one_stream_lags(slow_stream):
 
 
 def _delayed(sabotage):
-    from megatron_memfix.standin import streams
+    from megatron_memfix.tools.standin import streams
 
     if sabotage == "reading":
         offload.Buffer._wait = lambda buffer: setattr(buffer, "copy_done", None)
@@ -141,15 +142,15 @@ def _pinned_after(event, spare_bytes):
     from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 
     import megatron_memfix
-    from megatron_memfix import budget
-    from megatron_memfix.patches import host_room
+    from megatron_memfix.patches.room import host
+    from megatron_memfix.runtime import budget
 
     megatron_memfix.enable()
     in_use = offload.pool.take(PAGE_BYTES)
     offload.pool.free += offload.pool.take(2 * PAGE_BYTES)
     budget.spare_host_bytes, torch.cuda.memory_allocated = lambda: spare_bytes, lambda: 100
     if event == "save":
-        host_room._before_save(lambda: None, None, (), {})
+        host._before_save(lambda: None, None, (), {})
     else:
         adam = dict.fromkeys(("cpu_optimizer_cls", "gpu_optimizer_cls"), torch.optim.AdamW)
         HybridDeviceOptimizer([{"params": []}], **adam).step()

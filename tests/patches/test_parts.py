@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_memfix import report, settings
+from megatron_memfix.rules import settings
+from megatron_memfix.runtime import report
 from tests.parity import warm
 from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
 
@@ -137,7 +138,7 @@ def test_gradients_reach_ddp_in_one_order_at_any_tile_count(options):
 
 
 def _under_autocast():
-    from megatron_memfix.patches.parts import Parts
+    from megatron_memfix.patches.common.parts import Parts
 
     class Halves(Parts):
         module = torch.nn.Linear(8, 8)
@@ -189,7 +190,7 @@ def _with_a_checkpoint_that_frees_its_inputs():
     """As verl's does, unless the function's closure shows it to be MTP's."""
     from megatron.core.tensor_parallel.random import CheckpointFunction
 
-    from megatron_memfix.standin.streams import DelayedCopies
+    from megatron_memfix.tools.standin.streams import DelayedCopies
 
     backward, closures = CheckpointFunction.backward, []
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_memfix import report, settings
+from megatron_memfix.rules import settings
+from megatron_memfix.runtime import report
 from tests.parity import warm
 from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
 
@@ -50,7 +51,7 @@ def test_a_spent_host_budget_keeps_the_rest_on_the_device_and_says_so():
 
 
 def _peaks(patch, others, options, chosen):
-    from megatron_memfix.standin import memory
+    from megatron_memfix.tools.standin import memory
 
     model, peaks = build(**options), []
     for layer in model.decoder.layers:
@@ -119,7 +120,7 @@ def test_expert_passes_and_all_to_alls(patches, chosen, options, passes, exchang
 
 
 def _dropout_over_tiles(options):
-    from megatron_memfix.patches import moe_tiles
+    from megatron_memfix.patches.moe_tiles import patch as moe_tiles
 
     model = build(hidden_dropout=0.1, **options)
     for layer in model.decoder.layers:

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_memfix import offload, report, settings, sizing
+from megatron_memfix.rules import settings, sizing
+from megatron_memfix.runtime import offload, report
 from tests.parity import warm
 from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
 
@@ -20,7 +21,7 @@ TOKENS, VOCABULARY = 256, 4096
 @contextlib.contextmanager
 def _metered():
     """Yields the meter, and the sizes for which room is asked."""
-    from megatron_memfix.standin import memory
+    from megatron_memfix.tools.standin import memory
 
     asked, make_room = [], offload.make_room
     offload.make_room = lambda size: (asked.append(size), make_room(size))[1]
@@ -188,7 +189,7 @@ def test_ranks_that_measure_differently_agree_on_the_tiles():
 
 
 def _shapes_with_hyper_connections():
-    from megatron_memfix.patches.layers import layer_shape
+    from megatron_memfix.patches.room.layers import layer_shape
 
     model = build(**DENSE)
     layer = model.decoder.layers[0]

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from benchmarks.plan_accuracy import FULL, published_errors
-from megatron_memfix.cli import main
-from megatron_memfix.plan import architecture, memory, search
-from megatron_memfix.plan.command import plan
+from megatron_memfix.tools.cli import main
+from megatron_memfix.tools.plan import architecture, memory, search
+from megatron_memfix.tools.plan.command import plan
 from tests.job.helpers import EXAMPLES, read, write
 
 MOE = f"--model Qwen3-30B-A3B --tuner_type lora --expert_model_parallel_size 8 {FULL} --max_length"

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.five_jobs import JOBS, read_example, with_suggestion
-from megatron_memfix.plan.command import plan
+from megatron_memfix.tools.plan.command import plan
 
 SAID = {
     "qwen3_vl_235b_lora.sh": [

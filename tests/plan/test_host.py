@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from megatron_memfix import settings
-from megatron_memfix.plan import architecture, loaders, memory
-from megatron_memfix.plan.command import plan
+from megatron_memfix.rules import settings
+from megatron_memfix.tools.plan import architecture, loaders, memory
+from megatron_memfix.tools.plan.command import plan
 from tests.job.helpers import EXAMPLES, read
 
 

@@ -9,16 +9,16 @@ from pathlib import Path
 import pytest
 
 from benchmarks.plan_accuracy import EP, FULL, LORA, read_job
-from megatron_memfix import settings, sizing
-from megatron_memfix.job.flags import to_words
-from megatron_memfix.parity import launch
-from megatron_memfix.parity.hooks import wrap
-from megatron_memfix.parity.launch import Run
-from megatron_memfix.plan import architecture, memory, overhead
-from megatron_memfix.plan.layer_memory import LayerMemory
-from megatron_memfix.plan.layout import Layout
-from megatron_memfix.sizing import GIB
-from megatron_memfix.trace import command as trace
+from megatron_memfix.rules import settings, sizing
+from megatron_memfix.rules.sizing import GIB
+from megatron_memfix.tools.job.flags import to_words
+from megatron_memfix.tools.parity import runs
+from megatron_memfix.tools.parity.hooks import wrap
+from megatron_memfix.tools.parity.runs import Run
+from megatron_memfix.tools.plan import architecture, memory, overhead
+from megatron_memfix.tools.plan.layer_memory import LayerMemory
+from megatron_memfix.tools.plan.layout import Layout
+from megatron_memfix.tools.trace import command as trace
 from tests.parity import plugins, warm
 
 pytestmark = pytest.mark.slow
@@ -26,11 +26,11 @@ pytestmark = pytest.mark.slow
 
 def record_shapes():
     def note_layer(stock, _, args, kwargs):
-        with (Path(os.environ[launch.RUN_FILE]).parent / "shapes").open("a") as file:
+        with (Path(os.environ[runs.RUN_FILE]).parent / "shapes").open("a") as file:
             print(args[1], file=file)
         return stock(*args, **kwargs)
 
-    wrap("megatron_memfix.out_of_memory", "note_layer", note_layer)
+    wrap("megatron_memfix.runtime.out_of_memory", "note_layer", note_layer)
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3", "qwen2_tied"])

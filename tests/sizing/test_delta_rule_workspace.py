@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_memfix.standin.linear_attention import chunk_gated_delta_rule
+from megatron_memfix.tools.standin.linear_attention import chunk_gated_delta_rule
 
 
 class MetaBytes(TorchDispatchMode):

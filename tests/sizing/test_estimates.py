@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.plan_accuracy import CP, EP, FULL, LORA, TP, read_job
-from megatron_memfix import sizing
-from megatron_memfix.job.model_config import BUNDLED
-from megatron_memfix.plan import architecture, memory
-from megatron_memfix.plan.layer_memory import LayerMemory
-from megatron_memfix.plan.layout import Layout
-from megatron_memfix.sizing import GIB, Measurement
+from megatron_memfix.rules import sizing
+from megatron_memfix.rules.sizing import GIB, Measurement
+from megatron_memfix.tools.job.model_config import BUNDLED
+from megatron_memfix.tools.plan import architecture, memory
+from megatron_memfix.tools.plan.layer_memory import LayerMemory
+from megatron_memfix.tools.plan.layout import Layout
 
 MODELS = sorted(file.stem for file in BUNDLED.glob("*.json"))
 SP = "--sequence_parallel true"

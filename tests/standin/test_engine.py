@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from megatron_memfix.standin import engine
+from megatron_memfix.tools.standin import engine
 from tests.parity import warm
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not engine.release(), reason="needs the transformer_engine wheel")]

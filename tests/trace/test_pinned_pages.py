@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.reference_job import Case, reference_job
-from megatron_memfix.trace import launch
-from megatron_memfix.trace.messages import Request
+from megatron_memfix.tools.trace import workers
+from megatron_memfix.tools.trace.messages import Request
 
 LAYERS, TOKENS = 3, 8192
 
@@ -16,7 +16,7 @@ LAYERS, TOKENS = 3, 8192
 def test_a_trace_counts_each_offloaded_layer_input():
     job = reference_job(Case(TOKENS, "least", text_only=True))
     text = job.config["text_config"] | {"num_hidden_layers": LAYERS}
-    trace = launch.run(Request(replace(job, config=job.config | {"text_config": text}), patched=True))
+    trace = workers.run(Request(replace(job, config=job.config | {"text_config": text}), patched=True))
     layer_input = TOKENS // job.flag("tensor_model_parallel_size") * text["hidden_size"] * 2
     assert trace.host == pytest.approx(LAYERS * layer_input, rel=0.01)
     assert (trace.patches["allocator"]["state"], trace.patches["allocator"]["reason"]) == ("active", "")

@@ -10,13 +10,13 @@ import pytest
 from benchmarks import plan_accuracy
 from benchmarks.plan_accuracy import FULL, read_job
 from benchmarks.reference_job import Case, reference_job
-from megatron_memfix import settings
-from megatron_memfix.cli import main
-from megatron_memfix.plan import architecture, memory
-from megatron_memfix.sizing import GIB
-from megatron_memfix.trace import launch
-from megatron_memfix.trace.messages import Request
-from megatron_memfix.trace.routing import routing_map
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.sizing import GIB
+from megatron_memfix.tools.cli import main
+from megatron_memfix.tools.plan import architecture, memory
+from megatron_memfix.tools.trace import workers
+from megatron_memfix.tools.trace.messages import Request
+from megatron_memfix.tools.trace.routing import routing_map
 
 slow = pytest.mark.slow
 LAYERS = 4
@@ -43,7 +43,7 @@ def test_a_traced_peak_is_a_real_runs(tiny):
     job = read_job(tiny_job_words(tiny))
     job = replace(job, env={settings.GPU_GIB: "0", settings.CHUNK_TOKENS: "64", "VIDEO_MAX_TOKEN_NUM": "16"})
     requests = [Request(job, patched, device=device) for patched in (False, True) for device in ("fake", "cpu")]
-    traced_stock, real_stock, traced, real = (trace.peak for trace in launch.run_all(requests))
+    traced_stock, real_stock, traced, real = (trace.peak for trace in workers.run_all(requests))
     print(traced_stock, real_stock, traced, real)
     assert traced_stock == pytest.approx(real_stock, rel=0.05)
     assert traced == pytest.approx(real, rel=0.05)
@@ -70,7 +70,7 @@ def reference_requests():
 
 @cache
 def reference_traces():
-    return launch.run_all(reference_requests())
+    return workers.run_all(reference_requests())
 
 
 def work(what, term):

@@ -1,6 +1,0 @@
-"""Reads a training job from a launch script, a YAML file or flags. Nothing here runs the job or imports torch."""
-
-from megatron_memfix.job.job import Job
-from megatron_memfix.job.options import add_options, read
-
-__all__ = ["Job", "add_options", "read"]

@@ -1,0 +1,1 @@
+"""What the runtime and the planner must agree on: settings, sizes, decisions and support. Imports no torch."""

@@ -1,0 +1,99 @@
+"""Reads the MEGATRON_MEMFIX variables."""
+
+import difflib
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from megatron_memfix.rules.errors import InputError
+
+SWITCH = "MEGATRON_MEMFIX"
+SKIP = "MEGATRON_MEMFIX_SKIP"
+GPU_GIB = "MEGATRON_MEMFIX_GPU_GIB"
+HOST_GIB = "MEGATRON_MEMFIX_HOST_GIB"
+CHUNK_TOKENS = "MEGATRON_MEMFIX_CHUNK_TOKENS"
+VARIABLES = (SWITCH, SKIP, GPU_GIB, HOST_GIB, CHUNK_TOKENS)
+
+PATCH_NAMES = (
+    "dispatcher_leak",
+    "cross_entropy",
+    "vision",
+    "unpermute",
+    "moe_offload",
+    "moe_tiles",
+    "checkpoint_offload",
+    "allocator",
+)
+ALLOCATOR_VARIABLES = (
+    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"),
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+)
+NCCL_REGISTRATION = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
+
+
+@dataclass(frozen=True)
+class Settings:
+    skip: frozenset[str] = frozenset()
+    gpu_gib: float | None = None
+    host_gib: float | None = None
+    chunk_tokens: int | None = None
+
+
+# What the patches obey. `enable()` replaces it.
+current = Settings()
+
+
+def switched_on(environ: Mapping[str, str] = os.environ) -> bool:
+    text = environ.get(SWITCH, "").strip()
+    if text not in ("", "0", "1"):
+        raise InputError(f"{SWITCH}={text!r} is not understood: set it to 1 to switch the patches on, or to 0.")
+    return text == "1"
+
+
+def read(environ: Mapping[str, str] = os.environ) -> Settings:
+    """An empty variable counts as unset."""
+    for name in environ:
+        if name.startswith(f"{SWITCH}_") and name not in VARIABLES:
+            raise InputError(f"{name} is not a setting. {_choices(name, VARIABLES)}")
+    skip = environ.get(SKIP, "").replace(",", " ").split()
+    for name in skip:
+        if name not in PATCH_NAMES:
+            raise InputError(f"{SKIP} names {name!r}, which is not a patch. {_choices(name, PATCH_NAMES)}")
+    return Settings(frozenset(skip), _gib(environ, GPU_GIB), _gib(environ, HOST_GIB), _tokens(environ))
+
+
+def allocator_choice(environ: Mapping[str, str]) -> str:
+    """Those of torch's allocator variables that the user has set, as assignments."""
+    return " ".join(f"{name}={environ[name]}" for name in ALLOCATOR_VARIABLES if environ.get(name, "").strip())
+
+
+def _gib(environ: Mapping[str, str], name: str) -> float | None:
+    text = environ.get(name, "").strip()
+    if not text:
+        return None
+    try:
+        gib = float(text)
+    except ValueError:
+        gib = math.nan
+    if not 0 <= gib < 2**20:
+        raise InputError(f"{name}={text!r} is not a size: give GiB as a plain number from 0 up, such as 70 or 72.5.")
+    return gib
+
+
+def _tokens(environ: Mapping[str, str]) -> int | None:
+    text = environ.get(CHUNK_TOKENS, "").strip()
+    if not text:
+        return None
+    try:
+        tokens = int(text)
+    except ValueError:
+        tokens = 0
+    if not 0 < tokens < 2**31:
+        raise InputError(f"{CHUNK_TOKENS}={text!r} is not a token count: give a whole number from 1 up, such as 4096.")
+    return tokens
+
+
+def _choices(given: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(given, known, n=1)
+    return (f"Did you mean {nearest[0]}? " if nearest else "") + f"Choose from {', '.join(known)}."

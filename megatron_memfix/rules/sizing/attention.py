@@ -1,0 +1,178 @@
+"""The tensors of each kind of attention, from its input norm to its output projection.
+
+They follow megatron-core's and mcore-bridge's modules, and the kernels of flash-attn 2, Transformer Engine and
+flash-linear-attention. A gate counts as it runs without torch.compile, which saves its fp32 intermediates.
+"""
+
+from megatron_memfix.rules.sizing.shapes import LayerShape
+from megatron_memfix.rules.sizing.tensors import LORA_OUTPUTS, Footprint, Tensors, total
+
+# flash-linear-attention keeps one recurrent state per chunk of this many tokens.
+DELTA_RULE_CHUNK = 64
+
+
+def attention_footprint(shape: LayerShape, tokens: int, samples: int = 1) -> Footprint:
+    sizes = Tensors(shape, tokens, samples)
+    return _gated_delta_net(sizes) if shape.attention.kind == "linear" else _SoftmaxAttention(sizes).footprint()
+
+
+class _SoftmaxAttention:
+    def __init__(self, sizes: Tensors) -> None:
+        self.sizes, self.shape, self.attention = sizes, sizes.shape, sizes.shape.attention
+        attention = self.attention
+        key_heads = max(attention.key_heads, self.shape.tensor_parallel)  # a rank holds at least one
+        value_size = max(attention.value_size, attention.key_size)  # packing pads MLA's V to the width of K
+        self.query = sizes.sharded(attention.heads * attention.key_size)
+        self.key = sizes.sharded(key_heads * attention.key_size)
+        self.value = sizes.sharded(key_heads * value_size)
+        self.output = sizes.sharded(attention.heads * value_size)
+        self.gate = self.output if attention.gated else 0
+        self.projected = self.query + self.key + self.value + self.gate
+        self.scores = sizes.sharded(attention.heads * sizes.keys_per_query)
+
+    def footprint(self) -> Footprint:
+        sizes, attention = self.sizes, self.attention
+        inputs = self._latent_inputs() if attention.kind == "latent" else self._grouped_inputs()
+        core = self._unfused_core() if attention.unfused or attention.index_heads else self._flash_core()
+        indexer, gate = self._indexer(), self._output_gate()
+        saved = total(
+            layer_input=sizes.normed_input(sizes.hidden),
+            query_key_value=inputs,
+            rotary_cosines_and_sines=2 * 2 * sizes.whole(attention.key_size),  # for Q, and again for K
+            core=core.saved,
+            indexer=indexer.saved,
+            gate=gate.saved,
+            output=self.output,
+            output_dropout=sizes.dropout(self.output),
+        )
+        projections = total(
+            gathered_input=sizes.gathered_hidden,
+            its_gradient=sizes.gathered_hidden,
+            lora_outputs=LORA_OUTPUTS * max(self.projected, sizes.hidden),
+        )
+        return Footprint(saved, max(projections, core.workspace, indexer.workspace, gate.workspace))
+
+    def _grouped_inputs(self) -> int:
+        """With more TP ranks than KV heads, Megatron gathers the projection, and its slices keep all of it alive."""
+        ranks = self.shape.tensor_parallel
+        return total(
+            projection=self.projected * (ranks if self.attention.key_heads < ranks else 1),
+            query_and_key_norm_inputs=self.query + self.key,
+            rotated_query_and_key=self.query + self.key,
+            contiguous_value=self.value,
+        )
+
+    def _latent_inputs(self) -> int:
+        return total(
+            second_down_projection_dropout=self.sizes.dropout(self.sizes.hidden),
+            latents=self.sizes.normed_input(self.sizes.whole(self.attention.latent_width)),
+            up_projections=self.projected,
+            concatenated_query_key_value=self.projected,
+        )
+
+    def _flash_core(self) -> Footprint:
+        sizes, key_value = self.sizes, self.key + self.value
+        log_sum_exp = sizes.fp32(sizes.sharded(self.attention.heads))
+        is_grouped = self.attention.key_heads < self.attention.heads
+        backward = total(
+            output_gradient=self.output,
+            input_gradients=self.query + key_value,
+            query_gradient_accumulator=sizes.fp32(self.query),
+            key_and_value_gradients_per_query_head=self.query + self.output if is_grouped else 0,
+        )
+        steps = self.shape.context_parallel
+        if steps == 1:
+            return Footprint(log_sum_exp, backward)
+        # Transformer Engine 2.12 holds each step's results until the ring ends. Release 2.21 holds those of two steps.
+        ring_forward = total(
+            received_keys_and_values=steps * key_value,
+            partial_outputs=steps * (self.output + log_sum_exp),
+            merged_output=sizes.fp32(self.output),
+        )
+        ring_backward = backward + total(
+            send_and_receive_buffers=2 * (key_value + key_value),  # each holds K, V and their gradients
+            one_steps_gradients=self.query + key_value,
+        )
+        return Footprint(log_sum_exp, max(ring_forward, ring_backward))
+
+    def _unfused_core(self) -> Footprint:
+        """Sparse attention is the same product over all keys, under a mask."""
+        fp32 = self.sizes.fp32
+        saved = total(
+            softmax_output=fp32(self.scores),
+            probabilities=self.scores,
+            query_and_key_in_fp32=fp32(self.query + self.key),
+        )
+        workspace = total(
+            probability_gradient=self.scores + fp32(self.scores),
+            score_gradient=fp32(self.scores),
+            output_gradient=self.output,
+            input_gradients=fp32(self.projected),
+            keys_and_values_per_query_head=self.query + self.output,
+        )
+        return Footprint(saved, workspace)
+
+    def _indexer(self) -> Footprint:
+        """TP does not divide its heads. Where it has a loss, it saves its scores."""
+        sizes, heads = self.sizes, self.attention.index_heads
+        if not heads:
+            return Footprint(0, 0)
+        head_scores = sizes.fp32(sizes.whole(sizes.keys_per_query))
+        saved = total(
+            gathered_input=sizes.gathered_hidden,
+            queries=sizes.fp32(sizes.whole(heads * self.attention.index_size)),
+            rectified_scores=heads * head_scores,
+            summed_scores=head_scores,
+        )
+        return Footprint(saved, total(weighted_scores=heads * head_scores, causal_and_top_k_masks=2 * head_scores))
+
+    def _output_gate(self) -> Footprint:
+        gate_in_fp32 = self.sizes.fp32(self.gate)
+        return Footprint(
+            total(sigmoid=gate_in_fp32, gated_output=self.gate),
+            total(product_gradient=gate_in_fp32, factor_gradients=2 * gate_in_fp32),
+        )
+
+
+def _gated_delta_net(sizes: Tensors) -> Footprint:
+    """Under sequence parallelism it gathers its input before the norm. Under CP it trades tokens for heads."""
+    shape, attention = sizes.shape, sizes.shape.attention
+    size = sizes.whole if attention.replicated else sizes.sharded
+    key = size(attention.key_heads * attention.key_size)  # and the query
+    repeated_key = size(attention.heads * attention.key_size)
+    value = size(attention.heads * attention.value_size)  # and the gate, and the output
+    states = size(attention.heads * attention.key_size * attention.value_size) // DELTA_RULE_CHUNK
+    decays = sizes.fp32(size(attention.heads))
+    convolved = 2 * key + value
+    projected = convolved + value + 2 * decays
+
+    until_the_rule = total(
+        layer_input=sizes.normed_input(sizes.gathered_hidden),
+        convolution_input=convolved,
+        l2_normed_query_and_key=2 * key,
+        repeated_query_and_key=2 * repeated_key,
+        value=value,
+        chunk_inverses=size(attention.heads * DELTA_RULE_CHUNK),
+        decays_and_write_strengths=2 * 2 * decays,  # before their activations, and after
+    )
+    gated_norm = total(norm_input=value, norm_output=value, gate=sizes.fp32(value), silu=sizes.fp32(value))
+    saved = until_the_rule + gated_norm + total(output=value, output_dropout=sizes.dropout(value))
+
+    forward = saved + total(
+        projection=projected,
+        all_to_all_input_and_parts=2 * projected if shape.context_parallel > 1 else 0,
+        convolution_output=convolved,
+        contiguous_gate=value,
+        lora_outputs=LORA_OUTPUTS * sizes.gathered_hidden,
+    )
+    norm_backward = until_the_rule + gated_norm
+    norm_backward += total(product_gradient=sizes.fp32(value), factor_gradients=2 * sizes.fp32(value), cast=value)
+    rule_backward = until_the_rule + total(
+        gate_gradient=value,
+        output_gradient=value,
+        w_and_u=repeated_key + value,
+        chunk_states_and_their_gradients=2 * states,
+        new_value_and_its_gradient=2 * value,
+        input_gradients=2 * repeated_key + value + 2 * decays,
+    )
+    return Footprint(saved, max(forward, norm_backward, rule_backward) - saved)

@@ -1,0 +1,77 @@
+"""Makes sure that all ranks run the same patches, since these change which collectives a rank joins.
+
+It uses the store and never a collective, which a rank without the plugin would answer with something else.
+"""
+
+import json
+from datetime import timedelta
+from importlib import metadata
+
+import torch.distributed as dist
+
+from megatron_memfix import __version__
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.errors import InputError
+
+# Ranks publish when they make their process groups, and verify long after: by then only a silent rank is late.
+TIMEOUT = timedelta(seconds=120)
+UPSTREAM = ("megatron-core", "mcore-bridge", "ms-swift")
+
+_published = _verified = False
+
+
+def publish() -> None:
+    global _published
+    if not _published and dist.is_initialized():
+        _store().set(str(dist.get_rank()), json.dumps(_shared_settings()))
+        _published = True
+
+
+def verify() -> None:
+    """Raise InputError unless every rank has published the same settings. Only the first call does anything."""
+    global _verified
+    if _verified or not dist.is_initialized():
+        return
+    if dist.get_backend() != "fake":
+        publish()
+        _compare(_collect())
+    _verified = True
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {name: next((found.version for found in metadata.distributions(name=name)), "none") for name in UPSTREAM}
+    return {"megatron-memfix": __version__, **versions}
+
+
+def _shared_settings() -> dict[str, str]:
+    """The memory budgets may differ between ranks."""
+    current = settings.current
+    chosen = {settings.SKIP: ",".join(sorted(current.skip)), settings.CHUNK_TOKENS: str(current.chunk_tokens or "")}
+    return chosen | installed_versions()
+
+
+def _collect() -> list[dict[str, str]]:
+    store, keys = _store(), [str(rank) for rank in range(dist.get_world_size())]
+    try:
+        store.wait(keys, TIMEOUT)
+    except RuntimeError:
+        if silent := [key for key in keys if not store.check([key])]:
+            raise InputError(
+                f"megatron-memfix is on for rank {dist.get_rank()}, but not for rank {', '.join(silent[:16])}"
+                f"{' and others' * (len(silent) > 16)}. Install it and export {settings.SWITCH}=1 on every node."
+            ) from None
+    return [json.loads(text) for text in store.multi_get(keys)]
+
+
+def _compare(ranks: list[dict[str, str]]) -> None:
+    for rank, theirs in enumerate(ranks):
+        for name, value in ranks[0].items():
+            if theirs.get(name) != value:
+                raise InputError(
+                    f"megatron-memfix: {name} is {value!r} on rank 0 but {theirs.get(name)!r} on rank {rank}. "
+                    "Make it the same on every node."
+                )
+
+
+def _store() -> dist.Store:
+    return dist.PrefixStore("megatron_memfix", dist.distributed_c10d._get_default_store())

@@ -1,0 +1,1 @@
+"""The `memfix` command, and the stand-in and parity runs behind it. A job never imports any of this."""

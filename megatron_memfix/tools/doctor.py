@@ -1,0 +1,144 @@
+"""`memfix doctor`: checks this installation, and compares stock and patched gradients on it."""
+
+import argparse
+import contextlib
+import importlib.util
+import io
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.errors import InputError
+from megatron_memfix.rules.sizing import GIB, PAGE_BYTES
+
+PACKAGES = ("megatron-memfix", "ms-swift", "mcore-bridge", "megatron-core", "transformer-engine", "torch", "triton")
+COPIED_PAGES = 64
+CHUNK_TOKENS = 24
+USERS_OPTIONS = {
+    "packed": "packing",
+    "cross_entropy_loss_fusion": "fused loss",
+    "gradient_accumulation_fusion": "fused accumulation",
+}
+Check = tuple[bool | None, str, str]  # passed (None: for information), what, and the detail
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(args: argparse.Namespace) -> int:
+    console, healthy = Console(highlight=False, markup=False), True
+    settings.current = settings.read()
+    for checks in (_installation(), _device(), _hook_points(), _gradients(console)):
+        for passed, what, detail in checks:
+            mark = {True: ("ok    ", "green"), False: ("FAILED", "bold red"), None: ("      ", "")}[passed]
+            console.print(Text.assemble(mark, f" {what:<20}{detail}"), soft_wrap=True)
+            healthy &= passed is not False
+    return int(not healthy)
+
+
+def _installation() -> Iterator[Check]:
+    found = {name: next((each.version for each in metadata.distributions(name=name)), "none") for name in PACKAGES}
+    yield None, "versions", ", ".join(f"{name} {version}" for name, version in found.items())
+    probe = [sys.executable, "-c", "import sys; sys.exit('megatron_memfix.switch' not in sys.modules)"]
+    hooked = subprocess.run(probe, env=os.environ | {settings.SWITCH: "1"}).returncode == 0
+    fix = "the .pth file does not run: reinstall with pip, or pass megatron_memfix_plugin.py to --external_plugins"
+    yield hooked, "start-up hook", f"{settings.SWITCH}=1 reaches every Python process" if hooked else fix
+    if importlib.util.find_spec("torch") is None:
+        raise InputError("torch is not installed. Run this in the environment that trains.")
+
+
+def _device() -> Iterator[Check]:
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+    from megatron_memfix.kernels import trust
+    from megatron_memfix.runtime import budget
+
+    device, where = (
+        ("cuda", torch.cuda.get_device_name()) if torch.cuda.is_available() else ("cpu", "Triton's interpreter")
+    )
+    verdicts = trust.check_kernels(device, [torch.float32] if device == "cpu" else trust.FLOAT_DTYPES)
+    failures = [f"{name} {verdict}" for name, verdict in verdicts.items() if verdict.startswith(trust.FAILED)]
+    passed = ", ".join(name for name, verdict in verdicts.items() if verdict == trust.PASSED)
+    yield not failures, "kernels", "; ".join(failures) or f"match their references on {where}: {passed}"
+    yield None, "pinned copies", _bandwidth() if device == "cuda" else "not measured: there is no GPU"
+    yield None, "host limit", f"{budget.node_host_bytes() / GIB:,.1f} GiB a node may be pinned ({settings.HOST_GIB})"
+
+
+def _bandwidth() -> str:
+    import torch
+
+    host = torch.empty(COPIED_PAGES, PAGE_BYTES, dtype=torch.uint8, pin_memory=True)
+    device = host.cuda()
+    rates = []
+    for target, source in ((host, device), (device, host)):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for to_page, from_page in zip(target, source, strict=True):
+            to_page.copy_(from_page, non_blocking=True)
+        torch.cuda.synchronize()
+        rates.append(host.nbytes / (time.perf_counter() - start) / 1e9)
+    return f"{rates[0]:.1f} GB/s to the host, {rates[1]:.1f} GB/s back"
+
+
+def _hook_points() -> Iterator[Check]:
+    from megatron_memfix import enable
+    from megatron_memfix.patches.common import hooks
+    from megatron_memfix.tools import standin
+    from megatron_memfix.tools.parity import pair
+
+    pair.require_stack()
+    if not pair.real_gpus():
+        standin.install()
+    enable()
+    logging.disable(logging.WARNING)
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        for module in dict.fromkeys(hook.module for hook in hooks.hooks):
+            with contextlib.suppress(ModuleNotFoundError):  # each swift generation lacks the other's modules
+                importlib.import_module(module)
+    logging.disable(logging.NOTSET)
+    hooks.retry_hooks()
+    for patch in settings.PATCH_NAMES:
+        hooks = [hook for hook in hooks.hooks if patch in hook.patches]
+        changed = [hook.state for hook in hooks if hook.state not in (hooks.HOOKED, hooks.WAITING, hooks.ABSENT)]
+        names = dict.fromkeys(hook.target.rpartition(".")[2] for hook in hooks if hook.state == hooks.HOOKED)
+        yield bool(names) and not changed, patch, "; ".join(changed) or f"hooks {', '.join(names) or 'nothing'}"
+
+
+def _gradients(console: Console) -> Iterator[Check]:
+    """The stock run in fp32 is also the reference for the pair in bf16."""
+    from megatron_memfix.tools.parity import compare, effects, pair, runs, tiny_data, tiny_models
+
+    folder = Path(tempfile.mkdtemp(prefix="memfix-doctor-"))
+    flags = tiny_models.write_model("qwen3_vl", folder / "model") | {"dataset": tiny_data.write_data("images", folder)}
+    job = pair.local_run(flags | runs.PACKED | {"train_iters": 2}, runs.TWO_RANK_MOE)
+    try:
+        exact, patched = pair.train_both(job, folder / "fp32", console, CHUNK_TOKENS)
+        difference = compare.compare(exact, patched)
+        yield difference.is_same, "gradients", f"fp32 on {pair.hardware()}. {difference.verdict()}"
+        job = replace(job, flags=job.flags | runs.AS_USERS_TRAIN)
+        stock, patched = pair.train_both(job, folder / "bf16", console, CHUNK_TOKENS)
+    except InputError as error:
+        yield False, "gradients", str(error)
+        return
+    ratio, took_effect = compare.compare_errors(exact, stock, patched), effects.read(stock)
+    options = ", ".join(label if took_effect[name] else f"no {label}" for name, label in USERS_OPTIONS.items())
+    yield ratio.is_same, "gradients", f"bf16 ({options}) on {pair.hardware()}. {ratio.verdict()}"
+    if difference.is_same and ratio.is_same:
+        shutil.rmtree(folder)

@@ -1,0 +1,61 @@
+"""A training job: its flags, its model and its cluster."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from megatron_memfix.tools.job.flags import Flags, to_words
+from megatron_memfix.tools.job.launch import Launch, readable
+from megatron_memfix.tools.job.releases import NEWEST, Version, known_flags
+
+
+@dataclass(frozen=True)
+class Job:
+    trainer: str  # megatron, llamafactory or internvl
+    command: str  # sft, pt or rlhf
+    flags: dict[str, Any]  # those that were given, typed; a Megatron job's are under swift 4.6's names
+    env: dict[str, str]  # what the training processes inherit
+    model_name: str
+    config: dict[str, Any]  # the model's config.json
+    gpus: int
+    gpus_per_node: int
+    gpu_gib: float
+    host_gib: float  # of one node
+    length: int  # tokens in the longest sample or pack
+    skew: float = 1.0
+    video_share: float = 0.0  # of `length`
+    swift_version: Version | None = None  # None plans for the newest release
+    assumed: frozenset[str] = frozenset()  # the options above that nobody gave
+    parsed: Flags = field(default_factory=Flags)
+    launch: Launch | None = None
+
+    @property
+    def version(self) -> Version:
+        return self.swift_version or NEWEST
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.gpus // self.gpus_per_node)
+
+    @property
+    def argv(self) -> list[str]:
+        """The flags as swift 4.6 reads them."""
+        return [readable(word) for word in to_words(self.flags)]
+
+    def flag(self, name: str) -> Any:
+        """A Megatron flag's value, or else its default in this job's swift release."""
+        value = self.flags.get(name)
+        return known_flags()[name].default(self.version) if value is None else value
+
+    def may_predate(self, version: Version) -> bool:
+        """Without --swift-version, a job is old if it uses flags that are gone, and none newer than `version`."""
+        if self.swift_version:
+            return self.swift_version < version
+        used = [known_flags()[name] for name in self.parsed.written]
+        return any(flag.until < NEWEST for flag in used) and all(flag.since < version for flag in used)
+
+    def with_flags(self, changes: dict[str, Any]) -> "Job":
+        return replace(self, flags=self.flags | changes)
+
+    def with_length(self, length: int) -> "Job":
+        names = ["max_length", "packing_length"] if "packing_length" in self.flags else ["max_length"]
+        return replace(self.with_flags(dict.fromkeys(names, length)), length=length)

@@ -1,0 +1,58 @@
+"""Records the value that each option really had in a run. Upstream turns some off with only a warning."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_memfix.kernels import trust
+from megatron_memfix.tools.parity.hooks import wrap
+
+TE_LAYERS = "megatron.core.extensions.transformer_engine"
+
+
+class Effects:
+    """Options are read from swift's arguments and Megatron's configs, and where it can be seen, from what ran."""
+
+    def __init__(self, folder: Path) -> None:
+        self.file = folder / f"effects-rank{os.environ['RANK']}.json"
+        self.settings: dict[str, Any] = {}
+        self.seen = dict.fromkeys(("padding_free", "packed", "fp8"), False)
+        wrap(TE_LAYERS, "TEDotProductAttention.forward", self._attend)
+
+    def note_settings(self, *sources: Any) -> None:
+        for source in sources:
+            self.settings |= vars(source)
+
+    def write(self, parameters: dict[str, Any]) -> None:
+        """Call it once the gradients of the trained `parameters` are complete."""
+        weights = parameters.values()
+        seen = self.seen | {
+            "bf16": any(weight.dtype == torch.bfloat16 for weight in weights),
+            "main_grads_dtype": "bf16" if any(weight.main_grad.element_size() == 2 for weight in weights) else "fp32",
+            "gradient_accumulation_fusion": any(
+                getattr(weight, "grad_added_to_main_grad", False) for weight in weights
+            ),
+            "triton_kernels": [name for name, verdict in trust.kernel_verdicts().items() if verdict == trust.PASSED],
+            "tuner_type": "lora" if any("lora_" in name for name in parameters) else "full",
+            "freeze_vit": not any(".blocks." in name for name in parameters),
+        }
+        plain = {name: value for name, value in self.settings.items() if isinstance(value, int | float | str | list)}
+        self.file.write_text(json.dumps(plain | seen, default=str))
+
+    def _attend(self, stock: Callable[..., Any], attention: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
+
+        if (packing := kwargs.get("packed_seq_params")) is not None:
+            self.seen["padding_free"] = True
+            self.seen["packed"] |= len(packing.cu_seqlens_q) > 2
+        self.seen["fp8"] |= FP8GlobalStateManager.is_fp8_enabled()
+        return stock(*args, **kwargs)
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """Of the last rank, which computes the loss."""
+    return json.loads(max(folder.glob("effects-rank*.json")).read_text())

@@ -1,0 +1,117 @@
+"""What a parity run adds to each of its training processes, stock and patched alike: the stand-in and a recorder."""
+
+import itertools
+import json
+import os
+import pickle
+import pkgutil
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_memfix.patches.common.hooks import arguments
+from megatron_memfix.tools import standin
+from megatron_memfix.tools.parity import earlier_swift
+from megatron_memfix.tools.parity.effects import Effects
+from megatron_memfix.tools.parity.hooks import wrap
+from megatron_memfix.tools.parity.runs import RUN_FILE, Run, swift_version
+
+TRAINER = "swift.megatron.trainers.base"
+QWEN_TEMPLATES = "swift.template.templates.qwen", "swift.llm.template.template.qwen"  # swift 4 and 3
+
+
+def start() -> None:
+    file = Path(os.environ[RUN_FILE])
+    run: Run = pickle.loads(file.read_bytes())
+    if not run.on_gpu:
+        os.environ["TRITON_INTERPRET"] = "1"  # Transformer Engine's own Triton kernels read this as they are imported.
+        standin.install()
+        os.environ["TRITON_INTERPRET"] = str(int(run.interpret_kernels))
+    if swift_version() < (4, 6):
+        earlier_swift.install(run.on_gpu)
+    for templates in QWEN_TEMPLATES:
+        wrap(templates, "Qwen2VLTemplate.encode", _use_own_vision_ids)
+    recorder = Recorder(run, file.parent)
+    wrap("megatron.core.distributed", "DistributedDataParallel.__init__", recorder.take_model)
+    wrap("megatron.core.optimizer", "ChainedOptimizer.step", recorder.step)
+    wrap(TRAINER, "BaseMegatronTrainer.train_step", recorder.train_step)
+    if run.measure_memory and not run.on_gpu:
+        wrap(TRAINER, "BaseMegatronTrainer.__init__", _start_meter)
+    for plugin in run.plugins:
+        pkgutil.resolve_name(plugin)()
+
+
+def _use_own_vision_ids(stock: Callable[..., Any], template: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Swift's Qwen templates have the released ids written into them, which a tiny vocabulary does not reach."""
+    ids = template.tokenizer.convert_tokens_to_ids(["<|image_pad|>", "<|video_pad|>"])
+    template.image_token_id, template.video_token_id = ids
+    return stock(*args, **kwargs)
+
+
+def _start_meter(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    from megatron_memfix.tools.standin import memory
+
+    meter = memory.LiveBytes()
+    memory.use_meter(meter)
+    meter.__enter__()  # for the life of the process
+    stock(*args, **kwargs)
+
+
+def _named_parameters(model: Any) -> list[tuple[str, Any]]:
+    """Without the prefix of the wrapper that only a 16-bit model has."""
+    return [(name.removeprefix("module."), weight) for name, weight in model.named_parameters()]
+
+
+def _randomise_new_adapters(model: Any) -> None:
+    """A new adapter's B is zero, which would make A's gradient zero too.
+
+    The values follow from the name and fit in bf16, so that replicas agree, and so do runs of different dtypes.
+    """
+    adapters = {name: weight for name, weight in _named_parameters(model) if "lora_" in name and weight.requires_grad}
+    if not any(weight.any() for name, weight in adapters.items() if "lora_B" in name):
+        for name, weight in adapters.items():
+            by_name = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            scale = 0.02 if "lora_B" in name else weight.shape[-1] ** -0.5
+            weight.data.copy_((scale * torch.randn(weight.shape, generator=by_name)).bfloat16())
+
+
+class Recorder:
+    def __init__(self, run: Run, folder: Path) -> None:
+        self.run, self.folder = run, folder
+        self.models: list[Any] = []
+        self.steps, self.effects = itertools.count(1), Effects(folder)
+        self.configs: list[Any] = []
+
+    def take_model(self, stock: Callable[..., Any], ddp: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        call = arguments(stock, args, kwargs)
+        _randomise_new_adapters(call["module"])
+        self.models.append(call["module"])
+        stock(*args, **kwargs)
+        self.configs = [call["config"], ddp.ddp_config]
+
+    def step(self, stock: Callable[..., Any], optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Gradients are taken before clipping, since Adam would hide one that is doubled."""
+        trained = {
+            f"{chunk}.{name}": weight
+            for chunk, model in enumerate(self.models)
+            for name, weight in _named_parameters(model)
+            if weight.requires_grad
+        }
+        self.effects.write(trained)
+        if self.run.record_gradients:
+            # Through numpy, or each one would be saved with the whole buffer that it is a view of.
+            gradients = {name: torch.from_numpy(each.main_grad.float().cpu().numpy()) for name, each in trained.items()}
+            torch.save(gradients, self.folder / f"gradients-step{next(self.steps)}-rank{os.environ['RANK']}.pt")
+        return stock(*args, **kwargs)
+
+    def train_step(self, stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self.effects.note_settings(trainer.args, *self.configs)
+        torch.cuda.reset_peak_memory_stats()
+        result = stock(*args, **kwargs)
+        levels = {"peak": torch.cuda.max_memory_allocated(), "resting": torch.cuda.memory_allocated()}
+        with (self.folder / f"memory-rank{os.environ['RANK']}.jsonl").open("a") as lines:
+            print(json.dumps(levels), file=lines)
+        return result

@@ -1,0 +1,280 @@
+"""The memory model of a Megatron job: each term at each moment that could be a rank's peak. Imports no torch."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cache
+
+from megatron_memfix.rules import settings, sizing
+from megatron_memfix.rules.sizing import GIB
+from megatron_memfix.rules.sizing.logits import Loss
+from megatron_memfix.rules.sizing.tensors import FP32_BYTES
+from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.plan import overhead, vision_memory
+from megatron_memfix.tools.plan.architecture import Architecture
+from megatron_memfix.tools.plan.layer_memory import LayerMemory, Use, largest
+from megatron_memfix.tools.plan.layout import Layout, stage_sizes
+from megatron_memfix.tools.plan.result import Memory
+from megatron_memfix.tools.plan.state import State, Tuning, parameters, shard_vocabulary
+
+# Bytes a logit at the loss's worst moment. Compiled, the fused loss edits a copy of its fp32 softmax.
+LOGIT_BYTES = {"native": 10, "te": 2, "unfused": 6}
+Terms = dict[str, float]
+
+
+def standing_aside(job: Job, model: Architecture) -> dict[str, str]:
+    """The patches that this job's flags leave to stock, each with the cause."""
+    causes = dict.fromkeys(settings.read(job.env).skip, settings.SKIP)
+    if job.flag("fp8_format"):
+        causes |= dict.fromkeys(("moe_tiles", "moe_offload", "checkpoint_offload"), "FP8")
+    if model.experts and Layout.of(job).etp > 1:
+        causes["moe_tiles"] = "expert tensor parallelism"
+    if job.flag("moe_expert_capacity_factor"):
+        causes["moe_tiles"] = "--moe_expert_capacity_factor"
+    if job.flag("moe_token_dispatcher_type") != "alltoall" or job.flag("moe_enable_deepep"):
+        causes["moe_tiles"] = "a dispatcher other than alltoall"
+    if model.capped_logits:
+        causes |= {"cross_entropy": "soft-capped logits"} | {"moe_tiles": "the model's own MoE layer"}
+    if model.tower and not model.tower.grouped:
+        causes["vision"] = "this vision tower"
+    return {name: cause for name, cause in causes.items() if model.experts or not name.startswith("moe")}
+
+
+def estimate(job: Job, model: Architecture, patched: bool, saving_all: bool = False) -> Memory:
+    """For the worst rank. `saving_all` is MEGATRON_MEMFIX_GPU_GIB=0."""
+    layout = Layout.of(job)
+    active = set(settings.PATCH_NAMES) - set(standing_aside(job, model)) if patched else set()
+    sizes = stage_sizes(job, layout, len(model.layers))
+    # Between the second stage and the last, each holds no more than the one before.
+    numbers = {0, min(1, layout.pp - 1), layout.pp - 1}
+    stages = [Stage(job, model, layout, sizes, number, active, saving_all) for number in sorted(numbers)]
+    host_gib = overhead.host_gib(job, model, max(stage.host for stage in stages) / GIB, active)
+    options = (Memory.of(job, {name: _gib(live) for name, live in s.moments.items()}, host_gib, active) for s in stages)
+    memory = max(options, key=lambda memory: memory.needed_gib)
+    if patched and not saving_all and overhead.is_tight(job, memory.needed_gib):
+        return replace(memory, needed_gib=estimate(job, model, patched, saving_all=True).needed_gib)
+    return memory
+
+
+def lasting_gib(job: Job, model: Architecture) -> float:
+    """The first stage's weights, gradients and optimizer: a quick lower bound on the peak."""
+    layout = Layout.of(job)
+    layers = Counter(model.layers[: stage_sizes(job, layout, len(model.layers))[0]])
+    state = State.of(job, layout, parameters(job, model, layout, layers, 0))
+    return (state.weights + state.gradients + state.optimizer) / GIB
+
+
+def _gib(terms: Terms) -> Terms:
+    return {term: size / GIB for term, size in terms.items()}
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What the forward passes in flight leave for backward."""
+
+    inputs: float = 0
+    graphs: Use = Use()  # noqa: RUF009
+
+    @property
+    def total(self) -> float:
+        return self.inputs + self.graphs.total
+
+
+class Stage:
+    """The first rank of one pipeline stage. Sizes are bytes."""
+
+    def __init__(
+        self,
+        job: Job,
+        model: Architecture,
+        layout: Layout,
+        sizes: list[int],
+        number: int,
+        active: set[str],
+        saving_all: bool,
+    ) -> None:
+        self.job, self.model, self.layout, self.active = job, model, layout, active
+        self.tuning, self.is_last = Tuning(job), number == layout.pp - 1
+        self.mtp = (job.flag("mtp_num_layers") or 0) * self.is_last
+        own = model.layers[sum(sizes[:number]) :][: max(sizes[number], 1)] or model.layers[-1:]
+        counts = Counter(own + model.layers[-1:] * self.mtp)
+        self.layers = {LayerMemory(job, model, layout, layer): count for layer, count in counts.items()}
+        self.count, self.sample = counts.total(), next(iter(self.layers))
+        self.state = state = State.of(job, layout, parameters(job, model, layout, counts, number))
+        self.in_flight = self._micro_batches_in_flight(number)
+        self.full = job.flag("recompute_granularity") == "full"
+        per_segment = min(job.flag("recompute_num_layers") or 1, self.count)
+        uniform = self.full and job.flag("recompute_method") != "block"
+        self.at_once = per_segment if uniform else 1
+        self.segments = math.ceil(self.count / per_segment) if uniform else per_segment * self.full
+        self.not_recomputed = 0 if uniform else self.count - self.segments
+
+        chosen = settings.read(job.env)
+        limit_gib = 0 if saving_all else min(job.gpu_gib, job.gpu_gib if chosen.gpu_gib is None else chosen.gpu_gib)
+        self.usable = sizing.usable_bytes(limit_gib * GIB, overhead.outside_torch_gib(job) * GIB)
+        node_gib = job.host_gib * sizing.HOST_SHARE if chosen.host_gib is None else chosen.host_gib
+        self.pinnable, self.chunk_tokens = node_gib * GIB / job.gpus_per_node, chosen.chunk_tokens
+        self.pinnable = min(self.pinnable, overhead.spare_host_gib(job, model, state.host / GIB, active) * GIB)
+
+        self.vision = vision_memory.estimate(job, model, layout, "vision" in active, is_first=number == 0)
+        self.resident: Terms = {"weights": state.weights, "gradients": state.gradients, "optimizer": state.optimizer}
+        self.resident |= {"vision": self.vision.kept * self.in_flight, "other": self._other(number)}
+        self.host = state.host
+        self.moments = {"start-up": self._start_up(), **self._step()}
+
+    def _micro_batches_in_flight(self, number: int) -> float:
+        layout, job = self.layout, self.job
+        micro_batches = max(job.flag("global_batch_size") // (job.flag("micro_batch_size") * layout.dp), 1)
+        chunks = layout.virtual_stages
+        ahead = (
+            layout.pp - number if chunks == 1 else (2 * (layout.pp - number) - 1 + (chunks - 1) * layout.pp) / chunks
+        )
+        return min(ahead, micro_batches)
+
+    def _other(self, number: int) -> float:
+        """Rotary angles, tensors between stages, the padding mask, and the buffer that a trained head gathers into."""
+        sample, job = self.sample, self.job
+        angles = 8 * sample.gathered_tokens * self.model.head_size * self.in_flight
+        mask = 0 if job.flag("padding_free") or job.flag("packing") else job.flag("micro_batch_size") * job.length**2
+        gathers = self.is_last and self.layout.sequence_parallel and self.tuning.trains("output_layer")
+        buffer = sample.gathered * (gathers and "cross_entropy" not in self.active)
+        return angles + mask * self.in_flight + buffer + sample.hidden * (self.layout.pp > 1)
+
+    def _start_up(self) -> Terms:
+        state, model = self.state, self.model
+        # Swift compiles its activation function on a full-length tensor, with 4 x hidden for an all-MoE model.
+        width = 4 * model.hidden if all(layer.is_moe for layer in model.layers) else model.dense_width
+        warm_up = 5 * self.sample.gathered_tokens * width / self.layout.tp * self.tuning.element
+        terms = {"weights": state.weights, "gradients": state.gradients}
+        if state.buffer_copy > state.master_weights + warm_up:
+            return terms | {"weights": state.weights + state.buffer_copy}
+        return terms | {"optimizer": state.master_weights, "other": warm_up}
+
+    def _step(self) -> dict[str, Terms]:
+        every = self._kept()
+        kept = self._after_offload(every)
+        moments = {"backward": self._backward(every, kept)}
+        if self.is_last:
+            moments["loss"] = self._terms(kept, Use(2 * self.sample.hidden)) | {"logits": self._logits()}
+        if self.vision.worst:
+            # The other micro-batches' tensors are there, and so is what the last backward leaked.
+            share = 1 - 1 / self.in_flight
+            terms = self._terms(Kept(kept.inputs * share + self._leak(), kept.graphs * share), Use())
+            moments["vision"] = terms | {
+                "vision": self.vision.worst + terms["vision"] * share,
+                "leaked_gradients": self._leak(),
+            }
+        return moments
+
+    def _kept(self) -> Kept:
+        graphs = sum((layer.kept * count for layer, count in self.layers.items()), Use())
+        return Kept(
+            self.segments * self.sample.hidden * self.in_flight,
+            graphs * (self.in_flight * self.not_recomputed / self.count),
+        )
+
+    def _need(self, layer: LayerMemory) -> float:
+        """The room that the runtime makes before a layer."""
+        experts = sizing.least_expert_bytes(layer.shape, int(layer.tokens), tiled="moe_tiles" in self.active)
+        return self.at_once * (layer.budgeted + experts)
+
+    def _head_need(self) -> float:
+        """The room that it makes before the last head that is left to stock, with what the earlier ones saved."""
+        if not self.is_last or "cross_entropy" in self.active or not self._has_logits():
+            return 0
+        each = sizing.logit_bytes(self._loss_kind(), self.tuning.element, altered=self.model.capped_logits)
+        return self._stock_logits(each) + 2 * self.sample.gathered  # the head's input and its gradient
+
+    def _after_offload(self, every: Kept) -> Kept:
+        need = max(self._head_need(), *map(self._need, self.layers))
+        short = sum(self.resident.values()) + every.total + need - self.usable
+        pinnable, hidden = self.pinnable, self.sample.hidden
+        inputs = min(max(short, 0), every.inputs, pinnable) * ("checkpoint_offload" in self.active)
+        tiled = any(self._tile_rows(layer, every.total) < layer.rows for layer in self.layers)
+        if "moe_tiles" in self.active and tiled and short > 0:
+            # Layers are whole until the budget is reached. Later ones are tiled, keep no rows, and push the others out.
+            moe = min(short - inputs, every.graphs.moe)
+            self.host += min(max(moe - every.graphs.moe * short / every.total, 0), pinnable)
+        else:
+            moe = min(max(short - inputs, 0), every.graphs.moe, pinnable - inputs) * ("moe_offload" in self.active)
+            self.host += moe
+        self.host += inputs
+        in_transit = min(inputs, 2 * hidden)
+        return Kept(every.inputs - inputs + in_transit, Use(every.graphs.activations, every.graphs.moe - moe))
+
+    def _tile_rows(self, layer: LayerMemory, kept: float) -> float:
+        if not layer.rows:
+            return 0
+        shape = layer.shape
+        if self.chunk_tokens:
+            share = self.chunk_tokens / layer.tokens
+        else:
+            headroom = self.usable - sum(self.resident.values()) - kept - 2 * layer.hidden
+            room = headroom / self.at_once - layer.budgeted - layer.expert_gradients
+            cost = layer.rows * sizing.received_row_bytes(shape) + layer.sent_rows * sizing.sent_row_bytes(shape)
+            share = max(room, sizing.tile_bytes(shape, sizing.SMALLEST_TILE_ROWS)) / cost
+        return layer.rows * min(max(int(share * sizing.TILE_BLOCKS), 1) / sizing.TILE_BLOCKS, 1)
+
+    def _backward(self, every: Kept, kept: Kept) -> Terms:
+        """Early layers find more room than late ones and take larger tiles, so several depths are tried."""
+        tiled = "moe_tiles" in self.active and any(layer.rows for layer in self.layers)
+        options, working = [], cache(self._working)
+        for depth in range(1, 17) if tiled else (16,):
+            share = 1 - (1 - depth / 16) / self.in_flight
+            here = Kept(
+                min(kept.inputs, every.inputs * share),
+                Use(kept.graphs.activations * share, min(kept.graphs.moe, every.graphs.moe * share)),
+            )
+            worst = largest(
+                *(working(layer, self._tile_rows(layer, here.total) if tiled else None) for layer in self.layers)
+            )
+            options.append(self._terms(here, worst))
+        terms = max(options, key=lambda terms: sum(terms.values()))
+        return terms | {"leaked_gradients": max(self._leak() - self.sample.hidden, 0)}
+
+    def _working(self, layer: LayerMemory, tile_rows: float | None) -> Use:
+        """What the layer in backward adds to all that is kept, which includes its own input."""
+        worst = layer.worst(tile_rows) + layer.whole * (self.at_once - 1)
+        if self.not_recomputed:
+            return worst + layer.kept * -1 if worst.total > layer.kept.total else Use()
+        return worst + Use(0 if layer.layer.is_moe else layer.hidden)
+
+    def _leaks(self) -> bool:
+        return self.full and "dispatcher_leak" not in self.active and "moe_tiles" not in self.active
+
+    def _leak(self) -> float:
+        moe_layers = sum(count for layer, count in self.layers.items() if layer.rows)
+        return self._leaks() * min(moe_layers, self.segments) * self.sample.hidden
+
+    def _logits(self) -> float:
+        job, sample = self.job, self.sample
+        if not self._has_logits():
+            return 0
+        vocabulary, element = shard_vocabulary(self.model, self.layout), self.tuning.element
+        if "cross_entropy" in self.active:
+            labelled = sample.gathered_tokens * (1 - job.video_share)
+            rows = min(self.chunk_tokens or sizing.loss_chunk_tokens(vocabulary, element), labelled)
+            return (rows * vocabulary * element + sample.hidden) * (1 + self.mtp)
+        soft_cap = 2 * element if self.model.capped_logits else 0
+        return self._stock_logits(LOGIT_BYTES[self._loss_kind()] + soft_cap)
+
+    def _has_logits(self) -> bool:
+        return self.job.flag("task_type") in (None, "causal_lm")
+
+    def _loss_kind(self) -> Loss:
+        implementation = self.job.flag("cross_entropy_fusion_impl") or "te"  # what swift 4.0 to 4.2 choose
+        return sizing.loss_kind(self.job.flag("cross_entropy_loss_fusion"), implementation)
+
+    def _stock_logits(self, bytes_per_logit: int) -> float:
+        """Each MTP head has saved at most its fp32 softmax by then."""
+        logits = self.sample.gathered_tokens * shard_vocabulary(self.model, self.layout)
+        return logits * (bytes_per_logit + min(bytes_per_logit, FP32_BYTES) * self.mtp)
+
+    def _terms(self, kept: Kept, working: Use) -> Terms:
+        use = kept.graphs + working
+        left_on_dispatchers = self._leaks() * sum(layer.routing_kept * count for layer, count in self.layers.items())
+        return self.resident | {
+            "layer_inputs": kept.inputs,
+            "activations": use.activations,
+            "moe_buffers": use.moe + left_on_dispatchers,
+        }

@@ -1,0 +1,92 @@
+"""What a card holds beside live tensors, and what a node holds in host memory. Sizes are GiB.
+
+The constants are the only fitted part of the model: `benchmarks/plan_accuracy.py` scores them on published runs.
+"""
+
+from collections.abc import Mapping, Set
+
+from megatron_memfix.rules import settings, sizing
+from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.plan import loaders
+from megatron_memfix.tools.plan.architecture import Architecture
+from megatron_memfix.tools.plan.layout import Layout
+
+Moments = Mapping[str, Mapping[str, float]]
+
+ERROR = 0.10  # a verdict this near the card's size is "tight"
+
+CONTEXT_GIB = 2.5  # with the kernels' code, and cuBLAS's and cuDNN's workspaces
+COMMUNICATOR_GIB = 0.45
+ALL_TO_ALL_PEER_GIB = 0.015
+# Shares of the step's tensors that the caching allocator holds again. It cannot give back the unused ends of blocks
+# in use. It does give back whole idle blocks when the card is full: those of sizes that no longer recur, without
+# expandable segments, and those from an MoE layer's busiest step.
+FRAGMENT_SHARE = 0.08
+IDLE_SHARE = 0.2
+IDLE_MOE_SHARE = 1.0
+LASTING = ("weights", "gradients", "optimizer")
+
+RANK_HOST_GIB = 4.0
+
+
+def outside_torch_gib(job: Job) -> float:
+    """The CUDA context, and NCCL's buffers for each group that communicates."""
+    if job.trainer != "megatron":
+        return CONTEXT_GIB + COMMUNICATOR_GIB * (job.gpus > 1)
+    layout = Layout.of(job)
+    paired = sum(size > 1 for size in (layout.tp, layout.pp, layout.cp, layout.ep))  # each also reduces statistics
+    communicators = (job.gpus > 1) + (layout.dp > 1) + (layout.ep > 1 and layout.expert_dp > 1) + 2 * paired
+    return CONTEXT_GIB + COMMUNICATOR_GIB * communicators + ALL_TO_ALL_PEER_GIB * (layout.ep - 1)
+
+
+def has_expandable_segments(job: Job, patches: Set[str]) -> bool:
+    if choice := settings.allocator_choice(job.env):
+        return "expandable_segments:True" in choice.replace(" ", "")
+    return "allocator" in patches and not obstacle_to_expandable_segments(job)
+
+
+def obstacle_to_expandable_segments(job: Job) -> str | None:
+    """What makes the `allocator` patch leave them off."""
+    obstacles = {
+        "a colocated vLLM": job.flag("use_vllm") and job.flag("vllm_mode") == "colocate",
+        "--use_ray": job.flag("use_ray"),
+        "--async_save": job.flag("async_save"),
+        "CUDA graphs": job.flag("optimizer_cuda_graph"),
+        "DeepEP": job.flag("moe_enable_deepep") or job.flag("moe_token_dispatcher_type") == "flex",
+        settings.NCCL_REGISTRATION: job.env.get(settings.NCCL_REGISTRATION, "0") not in ("", "0"),
+    }
+    return next((name for name, applies in obstacles.items() if applies), None)
+
+
+def needed_gib(job: Job, moments: Moments) -> float:
+    """The smallest card that the job runs on."""
+    held = (sum(live.values()) + FRAGMENT_SHARE * _passing(live) for live in moments.values())
+    return max(held) + outside_torch_gib(job)
+
+
+def reserved_gib(job: Job, moments: Moments, patches: Set[str]) -> float:
+    """What `nvidia-smi` would show."""
+    idle = IDLE_MOE_SHARE * max(live.get("moe_buffers", 0) for live in moments.values())
+    if not has_expandable_segments(job, patches):
+        idle += IDLE_SHARE * max(map(_passing, moments.values()))
+    needed = needed_gib(job, moments)
+    return max(needed, min(needed + idle, job.gpu_gib))
+
+
+def _passing(live: Mapping[str, float]) -> float:
+    return sum(gib for term, gib in live.items() if term not in LASTING)
+
+
+def is_tight(job: Job, gib: float) -> bool:
+    return abs(gib - job.gpu_gib) <= ERROR * gib
+
+
+def host_gib(job: Job, model: Architecture, offloaded_gib: float, patches: Set[str]) -> float:
+    """Of a node whose every rank offloads this much."""
+    return job.gpus_per_node * (RANK_HOST_GIB + loaders.held_gib(job, model, patches) + offloaded_gib)
+
+
+def spare_host_gib(job: Job, model: Architecture, optimizer_gib: float, patches: Set[str]) -> float:
+    """What one rank finds available to pin, beside its data loaders and an offloaded optimizer."""
+    spare = job.host_gib * (1 - sizing.HOST_RESERVE) - host_gib(job, model, optimizer_gib, patches)
+    return max(spare, 0) / job.gpus_per_node

@@ -1,0 +1,98 @@
+"""The answer that `memfix plan` and `memfix trace` both give."""
+
+from collections.abc import Set
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.plan import overhead
+
+TERMS = {
+    "weights": "Weights",
+    "gradients": "Gradients",
+    "optimizer": "Optimizer state",
+    "layer_inputs": "Layer inputs kept for recompute",
+    "leaked_gradients": "Gradients of those, leaked",
+    "activations": "Activations",
+    "moe_buffers": "MoE buffers",
+    "logits": "Logits and loss",
+    "vision": "Vision tower and pixels",
+    "other": "Other tensors",
+}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The worst rank's memory in GiB, and its node's."""
+
+    peak_gib: float
+    reserved_gib: float
+    host_gib: float
+    fits: bool
+    terms: dict[str, float]  # live at the peak, so they sum to it
+    moment: str  # when the peak comes
+    highs: dict[str, float]  # each term's own highest size, whenever that is
+    needed_gib: float  # the smallest card that would do: no idle cache, and a budget that saves what it must
+
+    @classmethod
+    def of(
+        cls,
+        job: Job,
+        moments: overhead.Moments,
+        host_gib: float,
+        patches: Set[str] = frozenset(),
+        reserved_gib: float | None = None,
+    ) -> "Memory":
+        """From the GiB of each term at the moments that could be the peak. `reserved_gib` is modelled if not given."""
+        moment = max(moments, key=lambda name: sum(moments[name].values()))
+        terms = {term: moments[moment].get(term, 0.0) for term in TERMS}
+        highs = {term: max(live.get(term, 0.0) for live in moments.values()) for term in TERMS}
+        needed_gib = reserved_gib or overhead.needed_gib(job, moments)
+        reserved_gib = reserved_gib or overhead.reserved_gib(job, moments, patches)
+        fits = reserved_gib <= job.gpu_gib and host_gib <= job.host_gib
+        return cls(sum(moments[moment].values()), reserved_gib, host_gib, fits, terms, moment, highs, needed_gib)
+
+    def as_json(self) -> dict[str, Any]:
+        sizes = {name: round(getattr(self, name), 3) for name in ("peak_gib", "reserved_gib", "host_gib")}
+        return sizes | {"fits": self.fits, "terms": {term: round(gib, 3) for term, gib in self.terms.items()}}
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Literal["error", "warning", "info"]  # an error stops the job from starting
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    flags: str  # to paste after the job's own
+    reserved_gib: float
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Result:
+    job: Job
+    method: str  # where the figures come from: "modelled", "traced", or "measured on" a card
+    stock: Memory
+    memfix: Memory
+    findings: list[Finding] = field(default_factory=list)
+    suggestions: list[Suggestion] = field(default_factory=list)
+
+    @property
+    def can_start(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.can_start and self.memfix.fits else 1
+
+    def as_json(self) -> dict[str, Any]:
+        memory = {"stock": self.stock.as_json(), "memfix": self.memfix.as_json()}
+        for side in memory.values():
+            side["fits"] &= self.can_start
+        return memory | {
+            "findings": [asdict(finding) for finding in self.findings],
+            "suggestions": [{"flags": s.flags, "reserved_gib": round(s.reserved_gib, 3)} for s in self.suggestions],
+        }

@@ -1,0 +1,77 @@
+"""`memfix trace`: runs one rank of the full-size job, stock and patched, and reports it as `memfix plan` would."""
+
+import argparse
+from dataclasses import replace
+
+from megatron_memfix.rules.errors import InputError
+from megatron_memfix.rules.sizing import GIB
+from megatron_memfix.tools import job as jobs
+from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.plan import architecture, findings, memory, overhead, screen
+from megatron_memfix.tools.plan.architecture import Architecture
+from megatron_memfix.tools.plan.layout import Layout
+from megatron_memfix.tools.plan.result import Finding, Memory, Result
+from megatron_memfix.tools.trace import workers
+from megatron_memfix.tools.trace.messages import Device, Request, Trace
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    jobs.add_options(parser)
+    parser.add_argument("--device", choices=["cuda"], help="run the rank on one real GPU, with random weights")
+
+
+def run(args: argparse.Namespace) -> int:
+    job = jobs.read(args)
+    if job.trainer != "megatron" or job.command == "rlhf":
+        raise InputError("only `megatron sft` and `megatron pt` can be traced. Use `memfix plan`.")
+    return screen.show(trace(job, args.device or "fake"), args.json)
+
+
+def trace(job: Job, device: Device = "fake") -> Result:
+    model = architecture.read(job.config)
+    found = findings.check(job, model)
+    planned = [memory.estimate(job, model, patched) for patched in (False, True)]
+    if any(finding.severity == "error" for finding in found):
+        return Result(job, "modelled", planned[0], planned[1], found)
+    requests = _requests(job, False, device) + _requests(job, True, device)
+    traces = workers.run_all(requests)
+    stock, patched = traces[: len(traces) // 2], traces[len(traces) // 2 :]
+    method = f"measured on {traces[0].card}" if traces[0].card else "traced"
+    with_memfix = worst_rank(job, model, patched)
+    # The traced budget used the room that it found. The model knows how little it could do with.
+    with_memfix = replace(with_memfix, needed_gib=min(with_memfix.needed_gib, planned[1].needed_gib))
+    return Result(job, method, worst_rank(job, model, stock), with_memfix, found + _remarks(stock[0], patched[0]))
+
+
+def run_side(job: Job, patched: bool) -> list[Trace]:
+    return [workers.run(request) for request in _requests(job, patched, "fake")]
+
+
+def _requests(job: Job, patched: bool, device: Device) -> list[Request]:
+    """The first pipeline stage holds the most micro-batches, and the last one the logits."""
+    return [Request(job, patched, stage, device) for stage in sorted({0, Layout.of(job).pp - 1})]
+
+
+def worst_rank(job: Job, model: Architecture, traces: list[Trace]) -> Memory:
+    worst = max(traces, key=lambda trace: trace.peak)
+    moments = {name: {term: size / GIB for term, size in terms.items()} for name, terms in worst.moments.items()}
+    pinned_gib = max(trace.host for trace in traces) / GIB
+    patches = {name for trace in traces for name, patch in trace.patches.items() if patch["state"] == "active"}
+    host_gib = overhead.host_gib(job, model, pinned_gib, patches)
+    result = Memory.of(job, moments, host_gib, patches, worst.reserved and worst.reserved / GIB)
+    fits = result.fits and not any(trace.out_of_memory for trace in traces)
+    return replace(result, fits=fits, host_gib=pinned_gib * job.gpus_per_node)  # data loaders are not traced
+
+
+def _remarks(stock: Trace, patched: Trace) -> list[Finding]:
+    remarks = []
+    if stock.dropout_restored:
+        message = "The installed peft ignores --lora_dropout for Megatron's layers. The trace counts the dropout."
+        remarks.append(Finding("info", message, "Pass --lora_dropout 0 to trace without it."))
+    for label, trace in (("stock", stock), ("memfix", patched)):
+        if trace.out_of_memory:
+            remarks.append(Finding("warning", f"The {label} run ran out of memory.", "Its figures stop at that point."))
+    if stock.step_seconds and patched.step_seconds:
+        times = f"A step takes {stock.step_seconds:.2f} s stock and {patched.step_seconds:.2f} s with memfix."
+        remarks.append(Finding("info", times, "Neither includes communication."))
+    return remarks

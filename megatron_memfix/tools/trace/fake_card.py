@@ -1,0 +1,127 @@
+"""Puts the fake device where the job expects a CUDA card, and makes it allocate as CUDA does where the CPU differs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+from torch import Tensor
+
+from megatron_memfix.runtime import budget
+from megatron_memfix.tools import standin
+from megatron_memfix.tools.standin import engine, memory, streams
+from megatron_memfix.tools.trace import attention
+from megatron_memfix.tools.trace.calls import DEVICE, HOST
+from megatron_memfix.tools.trace.device import FakeDevice
+from megatron_memfix.tools.trace.ledger import Ledger
+
+
+class _LedgerMeter(memory.Meter):
+    def __init__(self, ledger: Ledger, card_bytes: int) -> None:
+        self.ledger, self.card_bytes = ledger, card_bytes
+
+    def allocated(self) -> int:
+        return self.ledger.allocated
+
+    def peak(self) -> int:
+        return self.ledger.high
+
+    def reset_peak(self) -> None:
+        self.ledger.high = self.ledger.allocated
+
+
+def install(device: FakeDevice, card_bytes: int, outside_torch_bytes: int) -> None:
+    """Call it before Megatron is imported."""
+    ledger = device.ledger
+    standin.install(str(DEVICE))
+    memory.use_meter(_LedgerMeter(ledger, card_bytes))
+    attention.install()
+    _keep_literal_values()
+    _pin_on(device)
+    _count_waits(ledger)
+    _fuse_as_on_cuda(ledger)
+    torch.cuda.mem_get_info = lambda device=None: (
+        max(card_bytes - outside_torch_bytes - ledger.allocated, 0),
+        card_bytes,
+    )
+    torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)  # type: ignore[assignment]
+    for helpers in ("swift.utils.torch_utils", "mcore_bridge.utils.torch_utils"):  # they choose the current device
+        wrapt.register_post_import_hook(
+            lambda module: setattr(module, "is_torch_cuda_available", lambda: True), helpers
+        )
+
+
+def _keep_literal_values() -> None:
+    """Torch drops the data of a `meta` tensor made from a list before any dispatch mode sees it."""
+
+    def through_host(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @functools.wraps(make)
+        def call(data: Any, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+            if device is None or str(device) == "cpu" or isinstance(data, Tensor):
+                return make(data, *args, device=device, **kwargs)
+            return make(data, *args, device=HOST, **kwargs).to(DEVICE)
+
+        return call
+
+    def new_tensor(like: Tensor, data: Any, dtype: Any = None, device: Any = None, **kwargs: Any) -> Tensor:
+        return torch.tensor(data, dtype=dtype or like.dtype, device=device or like.device, **kwargs)
+
+    torch.tensor, torch.as_tensor = through_host(torch.tensor), through_host(torch.as_tensor)
+    torch.Tensor.new_tensor = new_tensor  # type: ignore[assignment, method-assign]
+
+
+def _pin_on(device: FakeDevice) -> None:
+    """Both `pin_memory()` and a factory's `pin_memory=True` end in the stand-in's `mark_pinned`."""
+    mark_pinned = memory.mark_pinned
+
+    def pin_memory(tensor: Tensor) -> Tensor:
+        return tensor if memory.is_pinned(tensor) else memory.mark_pinned(tensor)
+
+    memory.mark_pinned = lambda tensor: mark_pinned(device.pin(tensor))
+    torch.Tensor.pin_memory = pin_memory  # type: ignore[assignment, method-assign]
+    budget.spare_host_bytes = lambda: math.inf  # the pages belong to the job's node, not to this machine
+
+
+def _count_waits(ledger: Ledger) -> None:
+    """The stand-in's streams all wait through an event."""
+    streams.Event.synchronize = lambda event: ledger.synchronize()  # type: ignore[assignment, method-assign]
+    torch.cuda.synchronize = lambda device=None: ledger.synchronize()
+
+
+def _fuse_as_on_cuda(ledger: Ledger) -> None:
+    dropout = torch.nn.functional.dropout
+
+    def fused_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        """CUDA keeps a mask of one byte an element. Other devices keep one in the input's own dtype."""
+        if training and 0 < p < 1 and not inplace and input.numel():
+            return torch.native_dropout(input, p, True)[0]
+        return dropout(input, p, training, inplace)
+
+    def compiled(function: Any = None, **options: Any) -> Any:
+        if function is None:
+            return compiled
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with ledger.kernel():
+                result = function(*args, **kwargs)
+            if f"{function.__module__}.{function.__name__}".endswith("fused_cross_entropy.calculate_gradients"):
+                # The compiled kernel edits a copy of the fp32 softmax: 10 bytes a logit in all, where eager takes 6.
+                ledger.workspace(args[0].nbytes, function.__module__)
+            return result
+
+        return call
+
+    def fused_norm(*arguments: Any) -> tuple[Tensor, None]:
+        """The imitation has no kernel for this, and Megatron would then read every gradient's norm on the host."""
+        return torch.ones(1, device=DEVICE), None
+
+    clipping = "megatron.core.optimizer.clip_grads"
+    if not engine.release():
+        wrapt.register_post_import_hook(lambda module: setattr(module, "multi_tensor_applier", fused_norm), clipping)
+    torch.nn.functional.dropout = fused_dropout
+    torch.compile = compiled  # type: ignore[assignment]

@@ -1,0 +1,138 @@
+"""The two ways to read a run's memory: from the ledger of a fake device, or from a real card's allocator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_memfix.rules.errors import InputError
+from megatron_memfix.rules.sizing import GIB
+from megatron_memfix.tools import standin
+from megatron_memfix.tools.plan import overhead
+from megatron_memfix.tools.standin import memory
+from megatron_memfix.tools.trace import attention, fake_card, tiles, training
+from megatron_memfix.tools.trace.device import FakeDevice
+from megatron_memfix.tools.trace.labels import Labels, relabel
+from megatron_memfix.tools.trace.ledger import Ledger
+from megatron_memfix.tools.trace.messages import Request, Tensors, Trace
+
+
+class Traced:
+    def __init__(self, request: Request) -> None:
+        self.ledger, self.labels = Ledger(), Labels()
+        self.ledger.position = self.labels.position
+        self.mode = FakeDevice(self.ledger)
+        self.count = self.ledger.count
+        job = request.job
+        fake_card.install(self.mode, int(job.gpu_gib * GIB), int(overhead.outside_torch_gib(job) * GIB))
+
+    def building(self, term: str) -> contextlib.AbstractContextManager[None]:
+        return self.labels.during("start-up", term)
+
+    def follow(self, trainer: Any) -> None:
+        for tensor, term in training.static_tensors(trainer):
+            relabel(tensor, term)
+        tiles.abridge(self.ledger)
+        for model in trainer.unwrapped_models:
+            self.labels.follow(model, self.ledger.live.__contains__)
+            if getattr(model, "visual", None) is not None:
+                attention.use_in_tower(model.visual)
+        step, get_batch = trainer.optimizer.step, trainer.get_batch
+
+        def fused_step() -> Any:
+            with self.labels.during("optimizer", "optimizer"), self.ledger.kernel():
+                return step()
+
+        @functools.wraps(get_batch)
+        def labelled_batch(*args: Any) -> dict[str, Any]:
+            batch = get_batch(*args)
+            if "pixel_values_videos" in batch:
+                relabel(batch["pixel_values_videos"], "vision")
+            return batch
+
+        trainer.optimizer.step, trainer.get_batch = fused_step, labelled_batch
+
+    def pixels(self, expanded: Tensor) -> Tensor:
+        return self.mode.hollow(expanded)
+
+    def step(self) -> contextlib.AbstractContextManager[None]:
+        self.ledger.counts.clear()
+        return self.labels.during("forward", "other")
+
+    def result(self) -> Trace:
+        ledger = self.ledger
+        moments: dict[str, dict[str, int]] = {moment: Counter() for moment in ledger.peaks}
+        for moment, terms in moments.items():
+            for block in ledger.blocks_at(moment):
+                terms[block.term] += block.size
+        highest = max(ledger.peaks, key=lambda moment: ledger.peaks[moment].size)
+        sizes: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+        for block in ledger.blocks_at(highest):
+            sizes[block.term, block.shape, block.origin].append(block.size)
+        tensors = [Tensors(sum(each), len(each), *kind) for kind, each in sizes.items()]
+        work: dict[str, dict[str, int]] = {}
+        for (what, term), amount in ledger.counts.items():
+            work.setdefault(what, {})[term] = amount
+        return Trace(moments, ledger.most_pinned, sorted(tensors, key=lambda t: (-t.size, t.origin, t.shape)), work)
+
+
+class Measured:
+    """The allocator gives a total, so only the tensors that outlive a step are told apart."""
+
+    def __init__(self, request: Request) -> None:
+        self.mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if request.device == "cpu":
+            standin.install()
+            self.mode = memory.LiveBytes(int(request.job.gpu_gib * GIB))
+            memory.use_meter(self.mode)
+        elif not torch.cuda.is_available():
+            raise InputError("--device cuda needs a GPU, and torch finds none. Leave it out to trace on fake tensors.")
+        self.trainer: Any = None
+        self.seconds: float | None = None
+
+    def count(self, what: str, amount: int) -> None:
+        """Work is counted on fake tensors only."""
+
+    def building(self, term: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def follow(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    def pixels(self, expanded: Tensor) -> Tensor:
+        return torch.empty(expanded.shape, pin_memory=True).normal_()  # pinned, as by swift's data loader
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        self.seconds = None
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        yield
+        torch.cuda.synchronize()
+        self.seconds = time.perf_counter() - start
+
+    def result(self) -> Trace:
+        from megatron_memfix.runtime import report
+
+        static = training.static_tensors(self.trainer) if self.trainer else ()
+        storages = {tensor.untyped_storage(): term for tensor, term in reversed(list(static)) if tensor.numel()}
+        terms: Counter[str] = Counter()
+        for storage, term in storages.items():
+            terms[term] += storage.nbytes()
+        terms["other"] = torch.cuda.max_memory_allocated() - sum(terms.values())
+        free, total = torch.cuda.mem_get_info()
+        outside_torch = total - free - torch.cuda.memory_reserved()
+        return Trace(
+            {"step": terms},
+            host=int(report.snapshot()["host_gib"] * GIB),
+            reserved=torch.cuda.max_memory_reserved() + outside_torch,
+            step_seconds=self.seconds,
+            card=torch.cuda.get_device_name(),
+        )

@@ -1,0 +1,78 @@
+"""Runs one rank for two training steps: the first makes the optimizer's state, and the second inherits what it left."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import megatron_memfix
+from megatron_memfix.tools.trace import peers, routing, sample, training
+from megatron_memfix.tools.trace.messages import Request, Trace
+from megatron_memfix.tools.trace.meters import Measured, Traced
+
+Progress = Callable[[str, float], None]
+STEPS = 2
+BUILT = 0.25  # of the progress bar
+
+
+def run(request: Request, folder: Path, progress: Progress) -> Trace:
+    """Changes torch for good, so it needs a process of its own."""
+    meter = Traced(request) if request.device == "fake" else Measured(request)
+    others = peers.Peers(meter.count)
+    others.install()
+    peers.join(request.rank, request.job.gpus)
+    if request.patched:
+        megatron_memfix.enable()
+    from swift.megatron import megatron_sft_main  # noqa: F401  (an import is many times slower under a dispatch mode)
+
+    with meter.mode:
+        progress("building the model", BUILT / 2)
+        args = training.arguments(request, folder)
+        try:
+            with meter.building("other"):
+                trainer = training.trainer(args, meter.building)
+            restored = [training.restore_lora_dropout(model, args.lora_dropout) for model in trainer.unwrapped_models]
+            others.stage_input_shape = sample.stage_input_shape(request.job, args, trainer.config.hidden_size)
+            _train(request, trainer, meter, progress)
+        except torch.OutOfMemoryError:
+            return replace(meter.result(), out_of_memory=True)
+        patches = {}
+        if request.patched:
+            from megatron_memfix.runtime import report
+
+            patches = report.snapshot()["patches"]
+        return replace(meter.result(), patches=patches, dropout_restored=any(restored))
+
+
+def _train(request: Request, trainer: Any, meter: Traced | Measured, progress: Progress) -> None:
+    args, models = trainer.args, trainer.unwrapped_models
+    training.shorten_step(args)
+    for model in models:
+        routing.impose(model, request.job.skew)
+    meter.follow(trainer)
+    _report_layers(models, args, progress)
+    batch = sample.micro_batch(request.job, args, trainer.template.config, trainer.config.position_embedding_type)
+    if "pixel_values_videos" in batch:
+        batch["pixel_values_videos"] = meter.pixels(batch["pixel_values_videos"])
+    batches = [map(dict, itertools.repeat(batch)) for _ in models]
+    for _ in range(STEPS):
+        with meter.step():
+            trainer.train_step(batches if args.virtual_pipeline_model_parallel_size else batches[0])
+
+
+def _report_layers(models: list[Any], args: Any, progress: Progress) -> None:
+    layers = [layer for model in models for layer in getattr(model, "language_model", model).decoder.layers]
+    calls = len(layers) * args.num_microbatches * (1 + (args.recompute_granularity == "full"))
+    counter = itertools.count()
+
+    def report(layer: Any, inputs: Any) -> None:
+        done = min(next(counter) / calls, STEPS - 1e-9)
+        progress(f"step {int(done) + 1} of {STEPS}, layer {layer.layer_number}", BUILT + (1 - BUILT) * done / STEPS)
+
+    for layer in layers:
+        layer.register_forward_pre_hook(report)

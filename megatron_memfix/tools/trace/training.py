@@ -1,0 +1,108 @@
+"""Builds swift's own trainer from a job's flags and its config.json, without weights, tokenizer or data."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from megatron_memfix.rules.errors import InputError
+from megatron_memfix.tools.job.flags import to_words
+from megatron_memfix.tools.trace.messages import Request
+
+# These read or write files, reach a server, or run code that the script names. A trace does none of that.
+_LEFT_OUT = re.compile(
+    r"(mcore_|ref_|mcore_ref_)?(model|adapters?)|.*dataset|custom_.*|external_plugins|callbacks|report_to|hub_.*"
+    r"|.*_dir|.*_path|model_kwargs|model_revision|use_hf|new_special_tokens|system|async_save|load_args|use_ray"
+)
+
+
+def arguments(request: Request, folder: Path) -> Any:
+    """Swift's parsed arguments. Parsing them also makes Megatron's process groups."""
+    from swift.megatron.arguments import MegatronSftArguments
+    from swift.utils import parse_args
+
+    job = request.job
+    model = folder / re.sub(r"[^\w.-]|^\.*$", "_", job.model_name)[:100]  # swift takes the template from the name
+    model.mkdir()
+    # Without `auto_map`, transformers runs no code that the config names.
+    (model / "config.json").write_text(json.dumps({k: v for k, v in job.config.items() if k != "auto_map"}))
+    (folder / "unread.jsonl").touch()
+    flags = {name: value for name, value in job.flags.items() if not _LEFT_OUT.fullmatch(name)}
+    if any(job.flags.get(name) for name in ("adapters", "mcore_adapter")):
+        flags["tuner_type"] = "lora"
+    flags |= {
+        "model": model,
+        "dataset": folder / "unread.jsonl",
+        "output_dir": folder / "output",
+        "max_length": job.length,
+        "train_iters": 1000,
+        "finetune": True,
+        "add_version": False,
+        "check_model": False,
+        "tp_comm_overlap": False,  # its buffers are shared with real peers
+        "perform_initialization": request.device != "fake",
+    }
+    if not flags.get("fp16"):
+        flags.setdefault("torch_dtype", "bfloat16")  # swift asks the card, and the fake one does not answer
+    if request.device != "cuda":
+        flags["vit_attn_impl"] = "sdpa"
+    args, unknown = parse_args(MegatronSftArguments, to_words(flags))
+    if unknown:
+        raise InputError(f"the installed ms-swift does not take {' '.join(unknown)}. Remove it, or use `memfix plan`.")
+    args.callbacks = []
+    return args
+
+
+def trainer(args: Any, building: Callable[[str], AbstractContextManager[None]]) -> Any:
+    from swift.megatron import trainers
+    from swift.megatron.utils import prepare_mcore_model
+    from transformers import AutoConfig
+
+    class Trainer(trainers.MegatronTrainer):
+        def _prepare_peft_model(self, models: list[nn.Module]) -> list[nn.Module]:
+            return [prepare_mcore_model(self.args, model) for model in models]  # and load no weights
+
+        def get_optimizer_and_scheduler(self) -> Any:
+            with building("optimizer"):
+                return super().get_optimizer_and_scheduler()
+
+    config = AutoConfig.from_pretrained(args.model_dir)
+    built = Trainer(args, SimpleNamespace(config=config, padding_free=args.padding_free, data_collator=list))
+    built.setup_model_training()
+    return built
+
+
+def restore_lora_dropout(model: nn.Module, rate: float) -> bool:
+    """peft 0.20 with mcore-bridge 1.6 ignores `--lora_dropout`. The trace counts what the flag asks for."""
+    adapted: list[Any] = [module for module in model.modules() if type(module).__name__ == "LoraParallelLinear"]
+    layers = [module.lora_dropout for module in adapted]
+    ignored = [(layer, name) for layer in layers for name in layer if rate and isinstance(layer[name], nn.Identity)]
+    for layer, name in ignored:
+        layer[name] = nn.Dropout(rate)
+    return bool(ignored)
+
+
+def shorten_step(args: Any) -> None:
+    """Keeps the micro-batches that fill the pipeline. Later ones repeat them."""
+    stages = args.pipeline_model_parallel_size
+    if args.virtual_pipeline_model_parallel_size:
+        filling = 3 * (args.microbatch_group_size_per_vp_stage or stages)
+    else:
+        filling = stages + (stages > 1)
+    args.num_microbatches = min(args.num_microbatches, filling)
+
+
+def static_tensors(built: Any) -> Iterator[tuple[Any, str]]:
+    """The parameters and gradient buffers, each with its term."""
+    for model in built.unwrapped_models:
+        for parameter in model.parameters():
+            yield parameter, "weights"
+            if (gradient := getattr(parameter, "main_grad", None)) is not None:
+                yield gradient, "gradients"

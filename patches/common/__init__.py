@@ -1,0 +1,1 @@
+"""What the patches share, and what depends on no host."""

@@ -1,0 +1,37 @@
+"""Casts pixels to the tower's 16-bit dtype in the data loader's worker, before they are shared and pinned.
+
+The processors make fp32 pixels, and the first thing that upstream does with them is this same cast. The tower
+therefore reads the same bits, and each batch that waits on the host takes half the memory.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_memfix.patches.vision.frames import GRIDS
+
+
+class CastingCollator:
+    """It asks for the dtype as late as it can, since swift 3 makes its collator before the model."""
+
+    def __init__(self, collate: Callable[..., Any], tower_dtype: Callable[[], torch.dtype | None]) -> None:
+        self.collate, self.tower_dtype = collate, tower_dtype
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _collate_and_cast(self.collate, self.tower_dtype(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple:
+        """A worker that is spawned, not forked, has no model to ask."""
+        return partial, (_collate_and_cast, self.collate, self.tower_dtype())
+
+
+def _collate_and_cast(collate: Callable[..., Any], dtype: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
+    batch = collate(*args, **kwargs)
+    if isinstance(batch, dict) and dtype in (torch.bfloat16, torch.float16):
+        for name in GRIDS:
+            if isinstance(pixels := batch.get(name), Tensor) and pixels.dtype == torch.float32:
+                batch[name] = pixels.to(dtype)
+    return batch
