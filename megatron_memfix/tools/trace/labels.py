@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from megatron_memfix.patches.vision.groups import Tower
-from megatron_memfix.tools.trace.device import account
+from megatron_memfix.tools.trace.device import record
 from megatron_memfix.tools.trace.ledger import Block
 
 _OWN_MOMENT = {"vision": "vision", "logits": "loss"}
 
 
 def relabel(tensor: Tensor, term: str) -> None:
-    if (held := account(tensor)) and held.block:
+    if (held := record(tensor)) and held.block:
         held.block.term = term
 
 
@@ -96,7 +96,7 @@ class Labels:
         gradients.append(blocks := [])
 
         def note_gradient(leaf: Any) -> None:
-            if booked := account(leaf.grad):
+            if booked := record(leaf.grad):
                 blocks.append(booked.block)
 
         hidden.register_post_accumulate_grad_hook(note_gradient)
