@@ -87,6 +87,11 @@ def _empty_map(routing_map_TE: Tensor, slots: int) -> tuple[Tensor, Tensor]:
     return routing_map_TE.new_empty(shape, dtype=torch.int32), routing_map_TE.new_empty(shape, dtype=torch.int64)
 
 
+def _require_slots(fits: Tensor) -> None:
+    """Fails on the device, without a host-device sync. Every compiled graph uses this operator for its assertions."""
+    torch.ops.aten._assert_async.msg(fits.all(), TOO_MANY_EXPERTS)
+
+
 def _row_map_triton(routing_map_TE: Tensor, slots: int) -> tuple[Tensor, Tensor]:
     tokens, experts = routing_map_TE.shape
     rows_TK, experts_TK = _empty_map(routing_map_TE, slots)
@@ -105,13 +110,13 @@ def _row_map_triton(routing_map_TE: Tensor, slots: int) -> tuple[Tensor, Tensor]
     _assign_kernel[(blocks,)](
         map_TE, ends_EB, rows_TK, experts_TK, fits_B, tokens, experts, slots, *block_shape, num_warps=8
     )
-    torch._assert_async(fits_B.all(), TOO_MANY_EXPERTS)
+    _require_slots(fits_B)
     return rows_TK, experts_TK
 
 
 def _row_map_reference(routing_map_TE: Tensor, slots: int) -> tuple[Tensor, Tensor]:
     tokens, experts = routing_map_TE.shape
-    torch._assert_async((routing_map_TE.sum(1) <= slots).all(), TOO_MANY_EXPERTS)
+    _require_slots(routing_map_TE.sum(1) <= slots)
     rows_TE = routing_map_TE.T.reshape(-1).cumsum(0, dtype=torch.int32).view(experts, tokens).T - 1
     # Experts that a token did not choose land in one extra column, which is dropped.
     slot_TE = torch.where(routing_map_TE, routing_map_TE.cumsum(1) - 1, slots)

@@ -125,7 +125,10 @@ def _made_current(device: torch.device) -> contextlib.AbstractContextManager:
 
 @contextlib.contextmanager
 def _collected() -> Iterator[None]:
-    """Triton's interpreter leaves its arguments in a reference cycle. Kept young, it is cheap to free at once."""
+    """Triton's interpreter leaves its arguments in a reference cycle, which would keep their memory.
+
+    With the collector paused, the cycle stays in the youngest generation, and collecting only that one is quick.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

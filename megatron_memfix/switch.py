@@ -2,8 +2,6 @@
 
 from types import ModuleType
 
-_enabled = False
-
 
 def enable() -> None:
     """Patch Megatron, mcore-bridge and swift in this process, whether or not they have been imported yet.
@@ -11,13 +9,6 @@ def enable() -> None:
     Call it on every rank before the model is built. The first call reads the MEGATRON_MEMFIX_* variables, and raises
     ValueError if one is wrong. Later calls do nothing.
     """
-    global _enabled
-    if _enabled:
-        return
-    from megatron_memfix.rules import settings
-
-    settings.current = settings.read()
-    _enabled = True
     from megatron_memfix.patches.install import install
 
     install()

@@ -1,1 +1,21 @@
-"""The only code that alters Megatron, mcore-bridge or swift. `install` hooks one module a patch."""
+"""The only code that alters Megatron, mcore-bridge or swift. This file is the registry, and imports no torch.
+
+Patches are installed in this order. Of two hooks on one function, the later one runs outside the earlier.
+"""
+
+from megatron_memfix.rules.patch import Patch, Subject
+
+_ROW_KERNELS = "row_map", "gather_rows", "scatter_rows"
+_HEAD_KERNELS = "softmax_statistics", "softmax_gradient", "weight_gradient", "gather_rows"
+
+PATCHES = (
+    Patch("dispatcher_leak", "dispatcher_leak", Subject.EXPERTS),
+    Patch("cross_entropy", "cross_entropy", Subject.HEAD, _HEAD_KERNELS),
+    Patch("vision", "vision.patch", Subject.TOWER),
+    Patch("unpermute", "unpermute", Subject.EXPERTS, _ROW_KERNELS),
+    Patch("moe_tiles", "moe_tiles.patch", Subject.EXPERTS),
+    Patch("moe_offload", "moe_offload", Subject.EXPERTS),
+    Patch("checkpoint_offload", "checkpoint_offload", Subject.RECOMPUTED_LAYERS),
+    Patch("allocator", "allocator.patch", Subject.LAYERS),
+)
+PATCH_NAMES = tuple(patch.name for patch in PATCHES)

@@ -1,56 +1,45 @@
 """Lets the layer inputs that full recompute keeps wait in host memory, when the device has no room for them.
 
 The bytes come back unchanged. Only the hidden states move: a checkpoint's other arguments are shared by all layers.
-
-Stands aside with FP8 and FP4, which recompute through Transformer Engine, with CUDA graphs, with Megatron's own
-offload, and with `distribute_saved_activations`, which swaps the saved tensor's data.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from megatron_memfix.patches.common import hooks, recompute
-from megatron_memfix.runtime import offload
+from megatron_memfix.patches.common import hooks, recompute, standing
+from megatron_memfix.patches.common.hooks import Call
+from megatron_memfix.patches.common.protocols import Layer
+from megatron_memfix.patches.hosts import mcore
+from megatron_memfix.rules import support
+from megatron_memfix.runtime import offload, private
 
 PATCH = "checkpoint_offload"
-UNSUPPORTED = {
-    **hooks.QUANTISED,
-    **hooks.CUDA_GRAPHS,
-    **hooks.OWN_OFFLOAD,
-    "distribute_saved_activations": "layer inputs split between ranks",
-}
 
 
 def install() -> None:
-    hooks.hook(PATCH, recompute.RANDOM, "CheckpointFunction.apply", _offer_input)
-    hooks.hook(PATCH, hooks.LAYER, "TransformerLayer.__call__", _explain)
+    hooks.require(PATCH, *offload.NEEDS)
+    hooks.hook(PATCH, mcore.CHECKPOINT, _offer_input)
+    hooks.hook(PATCH, mcore.LAYER_CALL, _explain)
 
 
-def _offer_input(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    outputs = stock(*args, **kwargs)
-    hidden = outputs[0] if isinstance(outputs, tuple) else outputs
-    node: Any = hidden.grad_fn if isinstance(hidden, Tensor) else None
-    segment = getattr(node, "run_function", None)
-    if (
-        isinstance(segment, recompute.Segment)
-        and segment.holds_layers
-        and segment.last_layer is not None
-        and not hooks.option_in_use(segment.last_layer.config, UNSUPPORTED)
-        and not hooks.stands_aside(PATCH, _reason_to_keep(args[2]))
-    ):
-        offload.offer(PATCH, node._raw_saved_tensors[:1])
+def _offer_input(call: Call[object]) -> Any:
+    outputs = call()
+    output = outputs[0] if isinstance(outputs, tuple) else outputs
+    node, segment = getattr(output, "grad_fn", None), call["run_function"]
+    if node is None or not isinstance(segment, recompute.Segment) or not segment.holds_layers:
+        return outputs
+    assert segment.last_layer is not None
+    # The hidden states follow the function and `distribute_saved_activations`. A subclass is more than its bytes.
+    kind = type(call.args[2])
+    found = [] if kind is Tensor else [support.TENSOR_SUBCLASS.found(kind.__name__)]
+    if standing.applies(PATCH, segment.last_layer.config, *found):
+        offload.offer(PATCH, private.saved_by_function(node)[:1])
     return outputs
 
 
-def _reason_to_keep(hidden: Any) -> str | None:
-    """A subclass is more than its storage's bytes."""
-    return None if type(hidden) is Tensor else f"the hidden states are a {type(hidden).__name__}, not a plain tensor"
-
-
-def _explain(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Some of these options never reach the checkpoint above."""
-    if layer.config.recompute_granularity == "full":
-        hooks.stands_aside(PATCH, hooks.option_in_use(layer.config, UNSUPPORTED))
-    return stock(*args, **kwargs)
+def _explain(call: Call[Layer]) -> Any:
+    """Under FP8 and FP4, Transformer Engine recomputes the layers, and the checkpoint above is never reached."""
+    if call.instance.config.recompute_granularity == "full":
+        standing.applies(PATCH, call.instance.config)
+    return call()

@@ -1,28 +1,23 @@
 """Registers every hook. Nothing upstream is imported here: each hook waits for its module."""
 
-from collections.abc import Callable
-from typing import Any
+import importlib
 
-from megatron_memfix.patches import checkpoint_offload, cross_entropy, dispatcher_leak, moe_offload, unpermute
-from megatron_memfix.patches.allocator import patch as allocator
-from megatron_memfix.patches.common import hooks, recompute
-from megatron_memfix.patches.hosts import swift
-from megatron_memfix.patches.moe_tiles import patch as moe_tiles
-from megatron_memfix.patches.room import backward_order, host, layers
-from megatron_memfix.patches.vision import patch as vision
+from megatron_memfix.patches import PATCH_NAMES, PATCHES, hosts
+from megatron_memfix.patches.room import backward_order, heads, host_room, layers
+from megatron_memfix.rules import settings
 from megatron_memfix.runtime import handshake
+from megatron_memfix.runtime.session import session
 
 
 def install() -> None:
-    # Of two hooks on one function, the later one runs outside the earlier.
-    patches = dispatcher_leak, cross_entropy, vision, unpermute, moe_tiles, moe_offload, checkpoint_offload
-    for part in (recompute, layers, host, backward_order, *patches, allocator, swift):
+    if session.patches:
+        return
+    session.settings = settings.read(PATCH_NAMES)
+    session.patches = PATCHES
+    for part in (layers, heads, backward_order, host_room):
         part.install()
-    hooks.hook((), "megatron.core.parallel_state", "initialize_model_parallel", _join_job)
+    for patch in PATCHES:
+        importlib.import_module(f"{__package__}.{patch.module}").install()
+    for host in hosts.HOSTS:  # They come last, so that an event precedes all that the patches do in the same call.
+        host.install()
     handshake.publish()
-
-
-def _join_job(stock: Callable[..., Any], _: None, args: tuple, kwargs: dict[str, Any]) -> Any:
-    hooks.retry_hooks()
-    handshake.publish()
-    return stock(*args, **kwargs)

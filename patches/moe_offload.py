@@ -3,47 +3,48 @@
 Without full recompute, every MoE layer keeps top-k copies of its tokens and their activations until backward. The
 bytes come back unchanged. Hooks go on those saved tensors alone: a hook on a parameter would hand Transformer Engine
 a plain tensor, without the attributes that it reads.
-
-Stands aside inside a recomputed segment, whose backward follows at once, and with FP8, FP4, CUDA graphs or
-Megatron's own offload.
 """
 
-from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from megatron_memfix.patches.common import hooks, recompute
-from megatron_memfix.runtime import offload, report
+from megatron_memfix.patches.common import hooks, recompute, standing
+from megatron_memfix.patches.common.hooks import Call, Site
+from megatron_memfix.patches.common.protocols import MoELayer
+from megatron_memfix.patches.hosts import mcore
+from megatron_memfix.runtime import account, offload, private
 
 PATCH = "moe_offload"
-UNSUPPORTED = {
-    **hooks.QUANTISED,
-    **hooks.CUDA_GRAPHS,
-    **hooks.OWN_OFFLOAD,
-    **hooks.FSDP,
-    "delay_wgrad_compute": "delayed weight gradients",
-    "overlap_moe_expert_parallel_comm": "overlapped expert communication",
-}
 # A storage below this share of the experts' input, such as the probabilities, is not worth a page.
 SMALLEST_SHARE = 1 / 16
 
 
 def install() -> None:
-    hooks.hook(PATCH, hooks.MOE_LAYER, "MoELayer.routed_experts_compute", _watch_experts, uses=("experts",))
+    hooks.require(PATCH, *offload.NEEDS)
+    mcore.follow_recompute(PATCH)
+    mcore.watch_for_fsdp(PATCH)
+    hooks.hook(PATCH, Site(mcore.MOE_LAYER, "MoELayer.routed_experts_compute", uses=("experts",)), _watch_experts)
+    hooks.hook(PATCH, mcore.MOE_FORWARD, _explain)
 
 
-def _watch_experts(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    reason = hooks.option_in_use(layer.config, UNSUPPORTED)
-    if recompute.current is not None:
-        reason = "recomputed MoE layers keep nothing to move"
-    if hooks.stands_aside(PATCH, reason) or not torch.is_grad_enabled():
-        return stock(*args, **kwargs)
-    report.count(PATCH, 0)
-    with layer.experts.register_forward_hook(_offer_saved):
-        return stock(*args, **kwargs)
+def _explain(call: Call[MoELayer]) -> Any:
+    """A megakernel never reaches the experts."""
+    standing.applies(PATCH, call.instance.config)
+    return call()
+
+
+def _watch_experts(call: Call[MoELayer]) -> Any:
+    if not standing.applies(PATCH, call.instance.config):
+        return call()
+    if recompute.current() is not None:
+        account.note(PATCH, "recomputed MoE layers keep nothing to move")
+    if recompute.current() is not None or not torch.is_grad_enabled():
+        return call()
+    account.count(PATCH, 0)
+    with call.instance.experts.register_forward_hook(_offer_saved):
+        return call()
 
 
 def _offer_saved(experts: nn.Module, inputs: tuple, outputs: tuple) -> None:
@@ -51,19 +52,19 @@ def _offer_saved(experts: nn.Module, inputs: tuple, outputs: tuple) -> None:
     weights = {id(parameter.untyped_storage()) for parameter in experts.parameters()}
     smallest = max(rows.nbytes * SMALLEST_SHARE, 1)
 
-    def is_activation(tensor: Any) -> bool:
+    def is_activation(tensor: Tensor | None) -> bool:
         if type(tensor) is not Tensor or tensor.device != rows.device:
             return False
         return id(tensor.untyped_storage()) not in weights and tensor.untyped_storage().nbytes() >= smallest
 
     nodes = _nodes_between(inputs, outputs[0])
-    slots = [slot for node in nodes for slot, tensor in _saved_by(node) if is_activation(tensor)]
+    slots = [slot for node in nodes for slot, tensor in private.saved_by(node) if is_activation(tensor)]
     if slots:
         offload.offer(PATCH, slots)
 
 
 def _nodes_between(inputs: tuple, output: Tensor) -> list[Any]:
-    """In the order in which they were made."""
+    """The autograd nodes, in the order in which they were made."""
     seen = {None, *(getattr(value, "grad_fn", None) for value in inputs)}
     nodes, pending = [], [output.grad_fn]
     while pending:
@@ -72,16 +73,4 @@ def _nodes_between(inputs: tuple, output: Tensor) -> list[Any]:
             seen.add(node)
             nodes.append(node)
             pending += [earlier for earlier, _ in node.next_functions]
-    return sorted(nodes, key=lambda node: node._sequence_nr())
-
-
-def _saved_by(node: Any) -> Iterator[tuple[Any, Any]]:
-    for name in _slot_names(node.__class__):
-        slots = getattr(node, name)
-        tensors = node.saved_tensors if name == "_raw_saved_tensors" else getattr(node, name.removeprefix("_raw"))
-        yield from zip(slots, tensors, strict=True) if isinstance(slots, tuple) else [(slots, tensors)]
-
-
-@cache
-def _slot_names(node_type: type) -> list[str]:
-    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+    return sorted(nodes, key=private.creation_order)

@@ -3,37 +3,33 @@
 Rows come in Megatron's order, and a token's rows are summed in fp32. Transformer Engine and plain Megatron use
 different row maps, so both halves of the pair are replaced. So is the chunk sort between the all-to-all and the
 experts, which overflows at 2^31 elements in Transformer Engine before 2.9.
-
-Stands aside for padded routing, padding to capacity, CUDA graphs and the DeepEP dispatcher.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
-from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_memfix.kernels import permutation
-from megatron_memfix.patches.common import hooks
-from megatron_memfix.runtime import report
+from megatron_memfix.patches.common import hooks, standing
+from megatron_memfix.patches.common.hooks import Call, Site
+from megatron_memfix.patches.common.protocols import Config, Dispatcher, MoELayer
+from megatron_memfix.patches.hosts import mcore
+from megatron_memfix.runtime import account
+from megatron_memfix.runtime.private import Need
+from megatron_memfix.runtime.session import session
 
 PATCH = "unpermute"
-UNSUPPORTED = {
-    **hooks.PADDED_ROUTING,
-    **hooks.CUDA_GRAPHS,
-    "moe_pad_expert_input_to_capacity": "padding to capacity",
+# The dispatchers' methods that sort, each with the function that it calls.
+SORTING_METHODS = {
+    "MoEAlltoAllTokenDispatcher.dispatch_preprocess": "permute",
+    "MoEAlltoAllTokenDispatcher.dispatch_postprocess": "sort_chunks_by_idxs",
+    "MoEAlltoAllTokenDispatcher.combine_preprocess": "sort_chunks_by_idxs",
+    "MoEAllGatherTokenDispatcher.dispatch_postprocess": "permute",
 }
-# The dispatchers' methods that call `permute` or sort chunks.
-SORTING_METHODS = (
-    "MoEAlltoAllTokenDispatcher.dispatch_preprocess",
-    "MoEAlltoAllTokenDispatcher.dispatch_postprocess",
-    "MoEAlltoAllTokenDispatcher.combine_preprocess",
-    "MoEAllGatherTokenDispatcher.dispatch_postprocess",
-)
 
 
 @dataclass(frozen=True)
@@ -44,79 +40,74 @@ class RowMap:
     experts_TK: Tensor
 
 
-_top_k: int | None = None
+@dataclass
+class _Routing:
+    top_k: int | None = None
 
 
 @contextlib.contextmanager
-def routing_of(config: Any) -> Iterator[None]:
+def routing_of(config: Config) -> Iterator[None]:
     """The kernels need a bound on a token's experts, which `permute` is not told. Outside this, stock runs."""
-    global _top_k
-    outer = _top_k
-    _top_k = None if hooks.stands_aside(PATCH, hooks.option_in_use(config, UNSUPPORTED)) else config.moe_router_topk
+    routing = session.state(_Routing)
+    outer, routing.top_k = routing.top_k, config.moe_router_topk if standing.applies(PATCH, config) else None
     try:
         yield
     finally:
-        _top_k = outer
+        routing.top_k = outer
 
 
 def install() -> None:
-    hook, module = hooks.hook, hooks.DISPATCHER
-    for method in SORTING_METHODS:
-        hook(PATCH, module, method, _within_routing)
-    hook(PATCH, module, "permute", _permute, parameters=("tokens", "routing_map", "probs", "num_out_tokens"))
-    hook(
-        PATCH,
-        module,
-        "unpermute",
-        _unpermute,
-        parameters=("permuted_tokens", "sorted_indices", "restore_shape", "probs"),
-    )
-    hook(
-        PATCH, module, "sort_chunks_by_idxs", _sort_chunks, parameters=("input", "split_sizes", "sorted_idxs", "probs")
-    )
+    hooks.require(PATCH, Need.DEVICE_ASSERTIONS)
+    hooks.hook(PATCH, mcore.MOE_FORWARD, _explain)
+    for method, function in SORTING_METHODS.items():
+        hooks.hook(PATCH, Site(mcore.DISPATCHER, method, uses=(function,)), _within_routing)
+    for function, takes, wrapper in (
+        ("permute", ("tokens", "routing_map", "probs", "num_out_tokens"), _permute),
+        ("unpermute", ("permuted_tokens", "sorted_indices", "probs"), _unpermute),
+        ("sort_chunks_by_idxs", ("input", "split_sizes", "sorted_idxs", "probs"), _sort_chunks),
+    ):
+        hooks.hook(PATCH, Site(mcore.DISPATCHER, function, takes), wrapper)
 
 
-def _within_routing(stock: Callable[..., Any], dispatcher: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    with routing_of(dispatcher.config):
-        return stock(*args, **kwargs)
+def _explain(call: Call[MoELayer]) -> Any:
+    """DeepEP and a megakernel never reach the methods that sort."""
+    standing.applies(PATCH, call.instance.config)
+    return call()
 
 
-def _permute(stock: Callable[..., Any], _: None, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if _top_k is None:
-        report.remark(PATCH, "this dispatcher's sort is left to stock")
-        return stock(*args, **kwargs)
-    tokens_TD, routing_map_TE = args[:2]
-    probs_TE, num_rows = kwargs.get("probs"), int(kwargs["num_out_tokens"])
-    row_map = RowMap(*permutation.build_row_map(routing_map_TE, min(_top_k, routing_map_TE.shape[1])))
-    permuted_RD = permutation.permute(tokens_TD, row_map.rows_TK, num_rows)
+def _within_routing(call: Call[Dispatcher]) -> Any:
+    with routing_of(call.instance.config):
+        return call()
+
+
+def _permute(call: Call[None]) -> Any:
+    if (top_k := session.state(_Routing).top_k) is None:
+        return call()
+    routing_map_TE, probs_TE, num_rows = call["routing_map"], call.get("probs"), int(call["num_out_tokens"])
+    row_map = RowMap(*permutation.build_row_map(routing_map_TE, min(top_k, routing_map_TE.shape[1])))
+    permuted_RD = permutation.permute(call["tokens"], row_map.rows_TK, num_rows)
     probs_R = None
     if probs_TE is not None:
         probs_R = permutation.permute_probs(probs_TE, row_map.rows_TK, row_map.experts_TK, num_rows)
-    padding = (None, kwargs.get("tokens_per_expert")) if _can_pad(stock) else ()
+    # From megatron-core 0.17, `permute` also returns pad offsets and padded counts.
+    padding = (None, call.get("tokens_per_expert")) if call.accepts("align_size") else ()
     return permuted_RD, probs_R, row_map, *padding
 
 
-@cache
-def _can_pad(permute: Callable[..., Any]) -> bool:
-    """From megatron-core 0.17, `permute` also returns pad offsets and padded counts."""
-    return "align_size" in signature(permute).parameters
-
-
-def _unpermute(stock: Callable[..., Any], _: None, args: tuple, kwargs: dict[str, Any]) -> Tensor:
-    permuted_RD, row_map = args[:2]
+def _unpermute(call: Call[None]) -> Tensor:
+    row_map, probs_TE = call["sorted_indices"], call.get("probs")
     if not isinstance(row_map, RowMap):
-        return stock(*args, **kwargs)
-    report.count(PATCH)
-    probs_TE = kwargs.get("probs")
+        return call()
+    account.count(PATCH)
     probs_TK = None if probs_TE is None else probs_TE.gather(1, row_map.experts_TK.clamp(min=0))
-    return permutation.unpermute(permuted_RD, row_map.rows_TK, probs_TK)
+    return permutation.unpermute(call["permuted_tokens"], row_map.rows_TK, probs_TK)
 
 
-def _sort_chunks(stock: Callable[..., Any], _: None, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if _top_k is None:
-        return stock(*args, **kwargs)
-    input_RD, probs_R = args[0], kwargs.get("probs")
-    sizes_C, order_C = (tensor.to(input_RD.device, non_blocking=True) for tensor in args[1:3])
+def _sort_chunks(call: Call[None]) -> Any:
+    if session.state(_Routing).top_k is None:
+        return call()
+    input_RD, probs_R = call["input"], call.get("probs")
+    sizes_C, order_C = (call[name].to(input_RD.device, non_blocking=True) for name in ("split_sizes", "sorted_idxs"))
     num_rows = len(input_RD)
     # Every row of a chunk moves by the same distance: from the chunk's old end to its new one.
     new_ends_C = torch.empty_like(sizes_C).scatter_(0, order_C, sizes_C[order_C].cumsum(0))

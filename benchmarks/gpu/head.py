@@ -16,7 +16,7 @@ from benchmarks.gpu import peers
 from benchmarks.gpu.measure import Case, Run, Scale, relative_error
 from megatron_memfix.kernels.labelled_rows import IGNORE_INDEX
 from megatron_memfix.kernels.linear_cross_entropy import linear_cross_entropy
-from megatron_memfix.rules.sizing import loss_chunk_tokens
+from megatron_memfix.rules.policy import loss_chunk_tokens
 
 # Kind, one row in how many has a label, and whether the head trains.
 KINDS = (("frozen head", 1, False), ("frozen head, few labels", 10, False), ("trained head", 1, True))
@@ -64,11 +64,12 @@ class Problem:
 def memfix(problem: Problem) -> Run:
     """A trained head adds to an fp32 `main_grad`, as in a job. The peers return a 16-bit gradient, which is cheaper."""
     weight_VD = problem.weight_VD
-    chunk_tokens = loss_chunk_tokens(len(weight_VD), weight_VD.element_size())
-    step = problem.step(lambda *arguments: linear_cross_entropy(*arguments, chunk_tokens=chunk_tokens).sum())
+    chunk_tokens = loss_chunk_tokens(len(weight_VD), weight_VD.element_size(), None)
+    losses = partial(linear_cross_entropy, chunk_tokens=chunk_tokens, find_main_grad=lambda _: main_grad_VD)
+    step = problem.step(lambda *arguments: losses(*arguments).sum())
     if not weight_VD.requires_grad:
         return step
-    main_grad_VD = weight_VD.main_grad = torch.zeros_like(weight_VD, dtype=torch.float32)
+    main_grad_VD = torch.zeros_like(weight_VD, dtype=torch.float32)
     return lambda: (*step()[:2], main_grad_VD)
 
 

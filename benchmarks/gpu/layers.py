@@ -22,7 +22,8 @@ from benchmarks.gpu.plain_model import LAYERS, PlainModel
 from megatron_memfix.kernels import trust
 from megatron_memfix.rules import settings
 from megatron_memfix.rules.sizing import GIB
-from megatron_memfix.runtime import report
+from megatron_memfix.runtime import account
+from megatron_memfix.runtime.session import session
 from megatron_memfix.tools import standin
 from megatron_memfix.tools.parity.compare import ERROR_RATIO
 from megatron_memfix.tools.standin import apex, engine, interpreter, memory
@@ -101,8 +102,8 @@ def _contenders(scale: Scale) -> Iterator[str]:
     for name, chosen in (("stock", None), ("memfix", settings.Settings()), (FORCED, forced)):
         if chosen is not None:
             megatron_memfix.enable()
-            settings.current = chosen
-        report.account.calls.clear()
+            session.settings = chosen
+        account.own().calls.clear()
         yield name
 
 
@@ -119,7 +120,7 @@ def _compare(scale: Scale) -> dict[str, dict[str, Any]]:
     for name in _contenders(scale):
         errors[name], record = _on_new_model(scale, torch.bfloat16, partial(_run, exact, scale.rounds))
         records[name] = record | judge(errors[name], errors["stock"])
-        idle = [patch for patch in ENGAGED[name] if not report.account.calls[patch]]
+        idle = [patch for patch in ENGAGED[name] if not account.own().calls[patch]]
         faults = [verdict for verdict in trust.kernel_verdicts().values() if verdict.startswith(trust.FAILED)]
         if idle or faults:
             records[name].setdefault("problem", f"{idle[0]} did no work" if idle else f"a kernel {faults[0]}")

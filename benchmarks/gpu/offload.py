@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.gpu.measure import Case, Run, Scale, relative_error
 from megatron_memfix.rules import settings
 from megatron_memfix.runtime import offload
+from megatron_memfix.runtime.session import session
 
 LAYERS = 6
 HEAD_SIZE = 128
@@ -95,7 +96,7 @@ class RoundTrip:
 
 
 def cases(scale: Scale) -> Iterator[Case]:
-    settings.current = settings.Settings(gpu_gib=0)
+    session.settings = settings.Settings(gpu_gib=0)
     layers = Layers(scale)
     yield Case(
         "checkpoint offload",

@@ -3,7 +3,7 @@
 import difflib
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from megatron_memfix.rules.errors import InputError
@@ -15,16 +15,6 @@ HOST_GIB = "MEGATRON_MEMFIX_HOST_GIB"
 CHUNK_TOKENS = "MEGATRON_MEMFIX_CHUNK_TOKENS"
 VARIABLES = (SWITCH, SKIP, GPU_GIB, HOST_GIB, CHUNK_TOKENS)
 
-PATCH_NAMES = (
-    "dispatcher_leak",
-    "cross_entropy",
-    "vision",
-    "unpermute",
-    "moe_offload",
-    "moe_tiles",
-    "checkpoint_offload",
-    "allocator",
-)
 ALLOCATOR_VARIABLES = (
     *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"),
     "PYTORCH_NO_CUDA_MEMORY_CACHING",
@@ -40,10 +30,6 @@ class Settings:
     chunk_tokens: int | None = None
 
 
-# What the patches obey. `enable()` replaces it.
-current = Settings()
-
-
 def switched_on(environ: Mapping[str, str] = os.environ) -> bool:
     text = environ.get(SWITCH, "").strip()
     if text not in ("", "0", "1"):
@@ -51,21 +37,25 @@ def switched_on(environ: Mapping[str, str] = os.environ) -> bool:
     return text == "1"
 
 
-def read(environ: Mapping[str, str] = os.environ) -> Settings:
+def read(patch_names: Collection[str], environ: Mapping[str, str] = os.environ) -> Settings:
     """An empty variable counts as unset."""
     for name in environ:
         if name.startswith(f"{SWITCH}_") and name not in VARIABLES:
             raise InputError(f"{name} is not a setting. {_choices(name, VARIABLES)}")
     skip = environ.get(SKIP, "").replace(",", " ").split()
     for name in skip:
-        if name not in PATCH_NAMES:
-            raise InputError(f"{SKIP} names {name!r}, which is not a patch. {_choices(name, PATCH_NAMES)}")
+        if name not in patch_names:
+            raise InputError(f"{SKIP} names {name!r}, which is not a patch. {_choices(name, patch_names)}")
     return Settings(frozenset(skip), _gib(environ, GPU_GIB), _gib(environ, HOST_GIB), _tokens(environ))
 
 
 def allocator_choice(environ: Mapping[str, str]) -> str:
     """Those of torch's allocator variables that the user has set, as assignments."""
     return " ".join(f"{name}={environ[name]}" for name in ALLOCATOR_VARIABLES if environ.get(name, "").strip())
+
+
+def registers_segments(environ: Mapping[str, str]) -> bool:
+    return environ.get(NCCL_REGISTRATION, "0") not in ("", "0")
 
 
 def _gib(environ: Mapping[str, str], name: str) -> float | None:

@@ -1,41 +1,49 @@
 """Makes sure that all ranks run the same patches, since these change which collectives a rank joins.
 
-It uses the store and never a collective, which a rank without the plugin would answer with something else.
+It uses torch.distributed's store. A rank without the plugin would answer a collective with something else.
 """
 
 import json
+from dataclasses import dataclass
 from datetime import timedelta
 from importlib import metadata
 
 import torch.distributed as dist
 
-from megatron_memfix import __version__
 from megatron_memfix.rules import settings
 from megatron_memfix.rules.errors import InputError
+from megatron_memfix.rules.version import __version__
+from megatron_memfix.runtime import private
+from megatron_memfix.runtime.private import Need
+from megatron_memfix.runtime.session import session
 
 # Ranks publish when they make their process groups, and verify long after: by then only a silent rank is late.
 TIMEOUT = timedelta(seconds=120)
 UPSTREAM = ("megatron-core", "mcore-bridge", "ms-swift")
 
-_published = _verified = False
+
+@dataclass
+class _Progress:
+    published: bool = False
+    verified: bool = False
 
 
 def publish() -> None:
-    global _published
-    if not _published and dist.is_initialized():
+    progress = session.state(_Progress)
+    if not progress.published and dist.is_initialized() and private.is_available(Need.STORE):
         _store().set(str(dist.get_rank()), json.dumps(_shared_settings()))
-        _published = True
+        progress.published = True
 
 
 def verify() -> None:
     """Raise InputError unless every rank has published the same settings. Only the first call does anything."""
-    global _verified
-    if _verified or not dist.is_initialized():
+    progress = session.state(_Progress)
+    if progress.verified or not dist.is_initialized():
         return
-    if dist.get_backend() != "fake":
+    if dist.get_backend() != "fake" and private.is_available(Need.STORE):
         publish()
         _compare(_collect())
-    _verified = True
+    progress.verified = True
 
 
 def installed_versions() -> dict[str, str]:
@@ -45,9 +53,10 @@ def installed_versions() -> dict[str, str]:
 
 def _shared_settings() -> dict[str, str]:
     """The memory budgets may differ between ranks."""
-    current = settings.current
+    current = session.settings
     chosen = {settings.SKIP: ",".join(sorted(current.skip)), settings.CHUNK_TOKENS: str(current.chunk_tokens or "")}
-    return chosen | installed_versions()
+    missing = [need.name for need in Need if not private.is_available(need)]
+    return chosen | installed_versions() | {"torch's missing private calls": ", ".join(missing)}
 
 
 def _collect() -> list[dict[str, str]]:
@@ -74,4 +83,4 @@ def _compare(ranks: list[dict[str, str]]) -> None:
 
 
 def _store() -> dist.Store:
-    return dist.PrefixStore("megatron_memfix", dist.distributed_c10d._get_default_store())
+    return dist.PrefixStore("megatron_memfix", private.default_store())

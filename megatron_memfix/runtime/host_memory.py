@@ -5,6 +5,7 @@ limit an allocation does not fail: the kernel kills a process.
 """
 
 import math
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,6 +61,12 @@ def limit_bytes() -> float:
 
 def available_bytes() -> float:
     return min([psutil.virtual_memory().available, *(cgroup.available_bytes() for cgroup in _limiting_cgroups())])
+
+
+def ranks_per_node() -> int:
+    """The ranks that share this memory, from torchrun or else srun, which writes uneven nodes as `8(x2),4`."""
+    text = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    return max([1, *map(int, re.findall(r"(?:^|,)(\d+)", text))])
 
 
 @cache

@@ -14,72 +14,18 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cached_property
 from operator import attrgetter
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_memfix.rules import settings
-from megatron_memfix.rules.sizing import GIB, PAGE_BYTES
-from megatron_memfix.runtime import budget, report
+from megatron_memfix.rules.sizing import PAGE_BYTES
+from megatron_memfix.runtime import account, budget, pinned
+from megatron_memfix.runtime.private import Need, SavedTensor
+from megatron_memfix.runtime.session import session
 
-
-class HostFull(Exception):
-    """No more pinned memory can be had. The message says why, for the report."""
-
-
-class PinnedPool:
-    """Pages of one size, kept from step to step: pinning is slow, and torch rounds each request up."""
-
-    def __init__(self) -> None:
-        self.free: list[Tensor] = []
-        self.pinned_bytes = 0
-        self.refusal: str | None = None
-
-    def take(self, size: int) -> list[Tensor]:
-        count = -(-size // PAGE_BYTES)
-        if count > len(self.free):
-            self._check_room((count - len(self.free)) * PAGE_BYTES)
-        while len(self.free) < count:
-            self.free.append(self._pin_page())
-        return [self.free.pop() for _ in range(count)]
-
-    def unpin_idle(self) -> None:
-        """Torch's pinned allocator would keep the pages too."""
-        if self.free:
-            self.pinned_bytes -= len(self.free) * PAGE_BYTES
-            self.free.clear()
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-                torch._C._host_emptyCache()
-
-    def _check_room(self, size: int) -> None:
-        if self.pinned_bytes + size > budget.rank_host_bytes():
-            raise HostFull(
-                f"the host budget of {budget.node_host_bytes() / GIB:.4g} GiB per node is spent, so the rest stays on "
-                f"the device (raise {settings.HOST_GIB} if the node has more)"
-            )
-        # Pinning too much raises no error: the kernel kills a process instead.
-        if size > budget.spare_host_bytes():
-            raise HostFull(
-                "the host has too little memory available, so the rest stays on the device "
-                "(use fewer data-loader workers, or give the job more memory)"
-            )
-
-    def _pin_page(self) -> Tensor:
-        if self.refusal is None:
-            try:
-                page = torch.empty(PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-            except RuntimeError as error:
-                cause = str(error).partition("\n")[0]
-                self.refusal = f"no more host memory could be pinned ({cause}), so the rest stays on the device"
-            else:
-                self.pinned_bytes += PAGE_BYTES
-                report.account.host_bytes = max(report.account.host_bytes, self.pinned_bytes)
-                return page
-        raise HostFull(self.refusal)
+NEEDS = Need.SAVED_TENSORS, Need.PINNED_CACHE
 
 
 class Buffer:
@@ -88,7 +34,7 @@ class Buffer:
     def __init__(self, tensor: Tensor) -> None:
         self.copy_done: torch.cuda.Event | None = None
         self.pages: list[Tensor] = []
-        self.pool, self.stream = pool, torch.cuda.current_stream()
+        self.pool, self.stream = pinned.pool(), torch.cuda.current_stream()
         self.device, self.size = tensor.device, tensor.untyped_storage().nbytes()
         self.bytes: Tensor | None = torch.empty(0, dtype=torch.uint8, device=self.device).set_(tensor.untyped_storage())
 
@@ -120,7 +66,7 @@ class Buffer:
 
     def _copy(self, to_host: bool) -> None:
         assert self.bytes is not None
-        side = _side_stream()
+        side = queue().side_stream
         side.wait_stream(self.stream)
         with torch.cuda.stream(side):
             for part, page in zip(self.bytes.split(PAGE_BYTES), self.pages, strict=True):
@@ -143,13 +89,13 @@ class Buffer:
         self._give_pages_back()
 
 
-class Group:
-    """The buffers that one layer's backward needs. Only autograd keeps them alive, and each one keeps the group."""
+class Bundle:
+    """The buffers that one layer's backward needs. Only autograd keeps them alive, and each one keeps the bundle."""
 
-    def __init__(self, patch: str) -> None:
-        self.patch, self.layer_room = patch, _latest_room
+    def __init__(self, patch: str, queue: Queue) -> None:
+        self.patch, self.queue, self.layer_room = patch, queue, queue.latest_room
         # Backward takes micro-batches in turn, and the layers of each from last to first.
-        self.order = _turn, -next(_offers)
+        self.order = queue.turn, -next(queue.offers)
         self.buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self.fetched = self.unpacked = False
 
@@ -162,7 +108,7 @@ class Group:
         if not self.unpacked:
             self.unpacked = True
             self.fetch()
-            if later := [group for group in _groups if group.order > self.order]:
+            if later := [bundle for bundle in self.queue.bundles if bundle.order > self.order]:
                 min(later, key=attrgetter("order")).fetch()
         buffer, dtype, layout = packed
         return buffer.view(dtype, layout)
@@ -171,91 +117,88 @@ class Group:
         if self.fetched:
             return
         self.fetched = True
-        _staying.discard(self)
+        self.queue.staying.discard(self)
         buffers = list(self.buffers.values())
-        _leaving.difference_update(buffers)
+        self.queue.leaving.difference_update(buffers)
         if away := sum(buffer.size for buffer in buffers if buffer.bytes is None):
             # In a pipeline, later micro-batches have filled the room that this layer had in its forward pass.
-            _evict(away + self.layer_room)
+            self.queue.evict(away + self.layer_room)
         for buffer in reversed(buffers):
             buffer.start_returning()
 
 
-pool = PinnedPool()
-_groups: weakref.WeakSet[Group] = weakref.WeakSet()
-_staying: weakref.WeakSet[Group] = weakref.WeakSet()  # those with a buffer that may still leave
-_leaving: weakref.WeakSet[Buffer] = weakref.WeakSet()
-_offers = itertools.count()
-_turn: tuple[int, ...] = ()
-_latest_room: float = 0
+class Queue:
+    """All that has been offered and that backward has not yet used."""
+
+    def __init__(self) -> None:
+        self.bundles: weakref.WeakSet[Bundle] = weakref.WeakSet()
+        self.staying: weakref.WeakSet[Bundle] = weakref.WeakSet()  # those with a buffer that may still leave
+        self.leaving: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self.offers = itertools.count()
+        self.turn: tuple[int, ...] = ()
+        self.latest_room: float = 0
+
+    @cached_property
+    def side_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
+
+    def evict(self, size: float) -> None:
+        self._finish_leaving()
+        if not self.staying or (short := size - budget.headroom()) <= 0:
+            return
+        for bundle, buffer in self._needed_last():
+            try:
+                buffer.start_leaving()
+            except pinned.HostFull as reason:
+                account.remark(bundle.patch, str(reason))
+                break
+            self.leaving.add(buffer)
+            account.count(bundle.patch)
+            if (short := short - buffer.size) <= 0:
+                break
+        # One buffer may overrun the budget into its margin, so that its copy overlaps the next layer's compute.
+        if self.leaving and budget.card_headroom() < size - max(buffer.size for buffer in self.leaving):
+            self._finish_leaving()
+
+    def _needed_last(self) -> Iterator[tuple[Bundle, Buffer]]:
+        for bundle in sorted(self.staying, key=attrgetter("order"), reverse=True):
+            yield from ((bundle, buffer) for buffer in list(bundle.buffers.values()) if buffer.can_leave)
+            self.staying.discard(bundle)
+
+    def _finish_leaving(self) -> None:
+        while self.leaving:
+            self.leaving.pop().finish_leaving()
+
+
+def queue() -> Queue:
+    return session.state(Queue)
 
 
 @contextlib.contextmanager
 def backward_turn(*turn: int) -> Iterator[None]:
     """Backward needs what is offered inside after all that has a lower `turn`."""
-    global _turn
-    outer, _turn = _turn, turn
+    outer, queue().turn = queue().turn, turn
     try:
         yield
     finally:
-        _turn = outer
+        queue().turn = outer
 
 
-def offer(patch: str, saved: Iterable[Any]) -> None:
-    """Allow these `torch._C._autograd.SavedTensor`s to leave the device together. None may be a parameter."""
-    group = Group(patch)
+def offer(patch: str, saved: Iterable[SavedTensor]) -> None:
+    """Allow these saved tensors to leave the device together. None may be a parameter."""
+    bundle = Bundle(patch, queue())
     for slot in saved:
-        slot.register_hooks(group.pack, group.unpack)
-    _groups.add(group)
-    _staying.add(group)
-    report.count(patch, 0)
+        slot.register_hooks(bundle.pack, bundle.unpack)
+    queue().bundles.add(bundle)
+    queue().staying.add(bundle)
+    account.count(patch, 0)
 
 
 def make_room(size: float) -> None:
     """Try to leave `size` bytes of the budget free. What leaves is freed at the next call, or now if need be."""
-    global _latest_room
-    _latest_room = size
-    _evict(size)
-
-
-def _evict(size: float) -> None:
-    _finish_leaving()
-    if not _staying or (short := size - budget.headroom()) <= 0:
-        return
-    for group, buffer in _needed_last():
-        try:
-            buffer.start_leaving()
-        except HostFull as reason:
-            report.remark(group.patch, str(reason))
-            break
-        _leaving.add(buffer)
-        report.count(group.patch)
-        if (short := short - buffer.size) <= 0:
-            break
-    if _leaving and budget.card_headroom() < size - _largest_leaving():
-        _finish_leaving()
-
-
-def _needed_last() -> Iterator[tuple[Group, Buffer]]:
-    for group in sorted(_staying, key=attrgetter("order"), reverse=True):
-        yield from ((group, buffer) for buffer in list(group.buffers.values()) if buffer.can_leave)
-        _staying.discard(group)
+    queue().latest_room = size
+    queue().evict(size)
 
 
 def leaving_bytes() -> int:
-    return sum(buffer.size for buffer in _leaving if buffer.pages)
-
-
-def _largest_leaving() -> int:
-    """The budget's margin lends room for one buffer, so that its copy runs beside the next layer."""
-    return max(buffer.size for buffer in _leaving)
-
-
-def _finish_leaving() -> None:
-    while _leaving:
-        _leaving.pop().finish_leaving()
-
-
-@cache
-def _side_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
+    return sum(buffer.size for buffer in queue().leaving if buffer.pages)

@@ -1,6 +1,9 @@
 """Explains an out-of-memory error from what this rank was doing. It uses no collective and allocates nothing."""
 
+import contextlib
 import re
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +12,8 @@ import torch.distributed as dist
 
 from megatron_memfix.rules import settings, sizing
 from megatron_memfix.rules.sizing import GIB, AttentionShape, LayerShape
-from megatron_memfix.runtime import report
+from megatron_memfix.runtime import account, pinned
+from megatron_memfix.runtime.session import session
 
 UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 # Torch prints a request to two decimals, after rounding it up to as much as 2 MiB.
@@ -31,34 +35,61 @@ class Position:
         return self.shape.gathered_tokens(self.tokens)
 
 
-_position: Position | None = None
-_resting_bytes = 0
+@dataclass
+class Whereabouts:
+    position: Position | None = None
+    resting_bytes: int = 0
+    # A host replaces these with its own flags and tools.
+    how_to_recompute: str = "recompute_granularity='full', recompute_method='uniform', recompute_num_layers=1"
+    last_resort: str = "shorten the sequences, or raise the context-parallel size"
+
+
+def whereabouts() -> Whereabouts:
+    return session.state(Whereabouts)
 
 
 def note_step() -> None:
-    global _resting_bytes
-    _resting_bytes = torch.cuda.memory_allocated()
+    whereabouts().resting_bytes = torch.cuda.memory_allocated()
 
 
 def note_layer(config: Any, shape: LayerShape, tokens: int, samples: int, layer_bytes: int) -> None:
-    global _position
-    rows = (_position.received_rows, _position.tile_rows) if _position and _position.tokens == tokens else (0, 0)
-    _position = Position(config, shape, tokens, samples, layer_bytes, *rows)
+    before = whereabouts().position
+    if before is None and not whereabouts().resting_bytes:  # Without a trainer, nothing marks a step's start.
+        note_step()
+    rows = (before.received_rows, before.tile_rows) if before and before.tokens == tokens else (0, 0)
+    whereabouts().position = Position(config, shape, tokens, samples, layer_bytes, *rows)
 
 
 def note_rows(received: int, largest_tile: int) -> None:
-    if _position is not None:
-        _position.received_rows, _position.tile_rows = received, largest_tile
+    if position := whereabouts().position:
+        position.received_rows, position.tile_rows = received, largest_tile
 
 
 def tile_rows() -> int:
     """The most rows that this rank's experts took at once in the latest MoE layer."""
-    return 0 if _position is None else _position.tile_rows
+    position = whereabouts().position
+    return 0 if position is None else position.tile_rows
+
+
+def tell(error: BaseException) -> None:
+    """Print the explanation of an out-of-memory error, once however many handlers it passes."""
+    if isinstance(error, torch.OutOfMemoryError) and not vars(error).get("is_explained"):
+        vars(error)["is_explained"] = True
+        print(explain(error), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        tell(error)
+        raise
 
 
 def explain(error: BaseException) -> str:
     lines = [f"megatron-memfix: rank {dist.get_rank() if dist.is_initialized() else 0} ran out of GPU memory."]
-    if (position := _position) is None:
+    if (position := whereabouts().position) is None:
         lines.append("No transformer layer had run yet: the weights, the optimizer or the vision input fill the card.")
     else:
         lines.append(f"Micro-batch: {position.gathered_tokens * position.config.context_parallel_size:,} tokens.")
@@ -83,8 +114,8 @@ def _terms(position: Position) -> dict[str, float]:
         attention = sizing.attention_footprint(shape, position.tokens, position.samples)
         kept = attention.saved + sizing.mlp_footprint(shape, position.tokens).saved
     return {
-        "weights, gradients and optimizer": _resting_bytes,
-        "kept for backward": max(layers * kept - report.account.host_bytes, 0),
+        "weights, gradients and optimizer": whereabouts().resting_bytes,
+        "kept for backward": max(layers * kept - pinned.pool().most_bytes, 0),
         "one layer": position.layer_bytes,
         "expert rows": sizing.tile_bytes(shape, position.tile_rows),
     }
@@ -135,11 +166,10 @@ def _projection_width(attention: AttentionShape) -> int:
 
 
 def _advice(position: Position | None) -> list[str]:
-    patches = report.snapshot()["patches"]
-    advice = [f"take {name} out of {settings.SKIP}" for name in sorted(settings.current.skip)]
-    advice += [f"{name}: {patch['reason']}" for name, patch in patches.items() if report.account.remarks.get(name)]
+    advice = [f"take {name} out of {settings.SKIP}" for name in sorted(session.settings.skip)]
+    advice += [f"{name}: {'; '.join(remarks)}" for name, remarks in account.own().remarks.items()]
     if position is not None and position.config.recompute_granularity != "full":
-        advice.append("--recompute_granularity full --recompute_method uniform --recompute_num_layers 1")
-    if settings.current.gpu_gib != 0:
+        advice.append(whereabouts().how_to_recompute)
+    if session.settings.gpu_gib != 0:
         advice.append(f"export {settings.GPU_GIB}=0, which saves all that can be saved")
-    return [*advice, "run `memfix plan` on the launch script, for a layout or a --max_length that fits"]
+    return [*advice, whereabouts().last_resort]

@@ -1,12 +1,9 @@
-"""What each patch did on this rank, and how the ranks' accounts merge into the table and memfix.json."""
+"""Merges the ranks' accounts into the table and memfix.json."""
 
 import contextlib
 import json
-import logging
-import os
-import re
 import textwrap
-from collections import Counter, defaultdict, deque
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,52 +11,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_memfix.kernels import trust
 from megatron_memfix.rules import settings
+from megatron_memfix.rules.patch import Patch
 from megatron_memfix.rules.sizing import GIB
-
-logger = logging.getLogger("megatron_memfix")
+from megatron_memfix.runtime import account, host_memory, pinned
+from megatron_memfix.runtime.account import Account
+from megatron_memfix.runtime.session import session
 
 FILE_NAME = "memfix.json"
-NEVER_REACHED = {
-    "cross_entropy": "no language-model loss was computed",
-    "vision": "no batch held an image or a video",
-    "checkpoint_offload": "no layer is fully recomputed",
-    "allocator": "no layer ran",
-}
-NO_MOE_LAYER = "no MoE layer ran"
 
 
 @dataclass
-class Account:
-    calls: Counter[str] = field(default_factory=Counter)  # a patch that is ready and was not needed has 0
-    remarks: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    # Rows that this rank's experts took in each MoE call since the last merge, and the lowest rank that shares them.
-    expert_rows: deque[int] = field(default_factory=lambda: deque(maxlen=4096))
-    expert_group: int = 0
-    peak_bytes: int = 0
-    host_bytes: int = 0
-
-
-account = Account()
-max_skew = 1.0
-_table_shown = False
-
-
-def count(patch: str, calls: int = 1) -> None:
-    account.calls[patch] += calls
-
-
-def remark(patch: str, text: str) -> None:
-    """Record why a patch stood aside or fell short. Once the table is out, a new remark is logged by itself."""
-    if text not in account.remarks[patch]:
-        account.remarks[patch].append(text)
-        if _table_shown:
-            logger.warning("megatron-memfix: %s: %s", patch, text)
-
-
-def count_expert_rows(rows: int, group: dist.ProcessGroup) -> None:
-    account.expert_rows.append(rows)
-    account.expert_group = dist.get_global_rank(group, 0)
+class _Published:
+    max_skew: float = 1.0
+    has_table: bool = False
+    unwritable: set[Path] = field(default_factory=set)
 
 
 def snapshot() -> dict[str, Any]:
@@ -69,23 +36,26 @@ def snapshot() -> dict[str, Any]:
 
 def gather() -> tuple[dict[str, Any], float]:
     """memfix.json for the whole job, and the skew since the last call. Every rank must call it."""
-    global max_skew
     accounts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(accounts, _own_account())
-    account.expert_rows.clear()
-    skew = _skew(accounts)
-    max_skew = max(max_skew, skew)
+    skew, published = _skew(accounts), session.state(_Published)
+    account.own().expert_rows.clear()
+    published.max_skew = max(published.max_skew, skew)
     return _summary(accounts), skew
 
 
-def publish(summary: dict[str, Any], folder: str) -> None:
-    """On the last rank, where swift logs too: show the table the first time, and keep the file current."""
-    global _table_shown
-    if dist.get_rank() == dist.get_world_size() - 1:
-        if not _table_shown:
-            print(table(summary), flush=True)
+def publish(summary: dict[str, Any], folder: str | None, on_this_rank: bool) -> None:
+    """Print the table the first time, and keep the file current."""
+    published = session.state(_Published)
+    if on_this_rank and not published.has_table:
+        print(table(summary), flush=True)
+    if on_this_rank and folder:
         _write(summary, Path(folder) / FILE_NAME)
-    _table_shown = True
+    published.has_table, account.own().table_is_near = True, False
+
+
+def is_published() -> bool:
+    return session.state(_Published).has_table
 
 
 def table(summary: dict[str, Any]) -> str:
@@ -95,41 +65,40 @@ def table(summary: dict[str, Any]) -> str:
         lines.append(
             textwrap.fill(patch["reason"], 120, initial_indent=start, subsequent_indent=" " * len(start)) or start
         )
-    lines.append(
-        "  peak {peak_gib:.2f} GiB a GPU, {host_gib:.2f} GiB pinned a node, skew {max_skew:.2f}".format(**summary)
-    )
+    totals = "  peak {peak_gib:.2f} GiB per GPU, {host_gib:.2f} GiB pinned per node".format(**summary)
+    lines.append(totals + (f", skew {summary['max_skew']:.2f}" if summary["max_skew"] > 1 else ""))
     return "\n".join(line.rstrip() for line in lines)
 
 
-def ranks_per_node() -> int:
-    """From torchrun, or else from srun, which writes uneven nodes as `8(x2),4`."""
-    text = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
-    return max([1, *map(int, re.findall(r"(?:^|,)(\d+)", text))])
-
-
 def _own_account() -> Account:
-    account.peak_bytes = max(account.peak_bytes, torch.cuda.max_memory_allocated())
-    return Account(**{**vars(account), "remarks": dict(account.remarks)})
+    own = account.own()
+    own.peak_bytes, own.host_bytes = max(own.peak_bytes, torch.cuda.max_memory_allocated()), pinned.pool().most_bytes
+    failures = {name: verdict for name, verdict in trust.kernel_verdicts().items() if verdict.startswith(trust.FAILED)}
+    for patch in session.patches:
+        for kernel in sorted(failures.keys() & patch.kernels) if own.calls[patch.name] else ():
+            account.note(patch.name, f"a plain-torch reference runs, since {kernel} {failures[kernel]}")
+    return own
 
 
 def _summary(accounts: list[Account]) -> dict[str, Any]:
-    size = ranks_per_node()
+    size = host_memory.ranks_per_node()
     nodes = [accounts[first : first + size] for first in range(0, len(accounts), size)]
     return {
-        "patches": {name: _patch_summary(name, accounts) for name in settings.PATCH_NAMES},
+        "patches": {patch.name: _patch_summary(patch, accounts) for patch in session.patches},
         "peak_gib": max(rank.peak_bytes for rank in accounts) / GIB,
         "host_gib": max(sum(rank.host_bytes for rank in node) for node in nodes) / GIB,
-        "max_skew": max_skew,
+        "max_skew": session.state(_Published).max_skew,
     }
 
 
-def _patch_summary(name: str, accounts: list[Account]) -> dict[str, Any]:
+def _patch_summary(patch: Patch, accounts: list[Account]) -> dict[str, Any]:
+    name = patch.name
     calls = max((rank.calls[name] for rank in accounts if name in rank.calls), default=None)
     reason = "; ".join(dict.fromkeys(text for rank in accounts for text in rank.remarks.get(name, ())))
-    if name in settings.current.skip:
+    if name in session.settings.skip:
         return {"state": "skipped", "reason": f"named in {settings.SKIP}", "calls": 0}
     if calls is None:
-        return {"state": "skipped", "reason": reason or NEVER_REACHED.get(name, NO_MOE_LAYER), "calls": 0}
+        return {"state": "skipped", "reason": reason or patch.subject.value, "calls": 0}
     return {"state": "active", "reason": reason or ("" if calls else "not needed: the job fits"), "calls": calls}
 
 
@@ -142,17 +111,15 @@ def _skew(accounts: list[Account]) -> float:
     return max((max(rows) * len(rows) / sum(rows) for rows in calls if any(rows)), default=1.0)
 
 
-_unwritable: set[Path] = set()
-
-
 def _write(summary: dict[str, Any], path: Path) -> None:
-    draft = path.with_suffix(".tmp")
+    draft, unwritable = path.with_suffix(".tmp"), session.state(_Published).unwritable
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(json.dumps(summary, indent=2) + "\n")
         draft.replace(path)
     except OSError as error:
         with contextlib.suppress(OSError):
             draft.unlink()
-        if path not in _unwritable:
-            logger.warning("megatron-memfix: cannot write %s (%s). Training goes on without it.", path, error)
-        _unwritable.add(path)
+        if path not in unwritable:
+            account.warn(f"cannot write {path} ({error}). Training goes on without it.")
+        unwritable.add(path)

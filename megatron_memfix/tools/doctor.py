@@ -20,9 +20,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from megatron_memfix.patches import PATCH_NAMES
 from megatron_memfix.rules import settings
 from megatron_memfix.rules.errors import InputError
 from megatron_memfix.rules.sizing import GIB, PAGE_BYTES
+from megatron_memfix.runtime.session import session
 
 PACKAGES = ("megatron-memfix", "ms-swift", "mcore-bridge", "megatron-core", "transformer-engine", "torch", "triton")
 COPIED_PAGES = 64
@@ -41,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     console, healthy = Console(highlight=False, markup=False), True
-    settings.current = settings.read()
+    session.settings = settings.read(PATCH_NAMES)
     for checks in (_installation(), _device(), _hook_points(), _gradients(console)):
         for passed, what, detail in checks:
             mark = {True: ("ok    ", "green"), False: ("FAILED", "bold red"), None: ("      ", "")}[passed]
@@ -77,7 +79,7 @@ def _device() -> Iterator[Check]:
     passed = ", ".join(name for name, verdict in verdicts.items() if verdict == trust.PASSED)
     yield not failures, "kernels", "; ".join(failures) or f"match their references on {where}: {passed}"
     yield None, "pinned copies", _bandwidth() if device == "cuda" else "not measured: there is no GPU"
-    yield None, "host limit", f"{budget.node_host_bytes() / GIB:,.1f} GiB a node may be pinned ({settings.HOST_GIB})"
+    yield None, "host limit", f"{budget.node_host_bytes() / GIB:,.1f} GiB per node may be pinned ({settings.HOST_GIB})"
 
 
 def _bandwidth() -> str:
@@ -109,16 +111,16 @@ def _hook_points() -> Iterator[Check]:
     logging.disable(logging.WARNING)
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
-        for module in dict.fromkeys(hook.module for hook in hooks.hooks):
+        for module in dict.fromkeys(hook.site.module for hook in hooks.registered()):
             with contextlib.suppress(ModuleNotFoundError):  # each swift generation lacks the other's modules
                 importlib.import_module(module)
     logging.disable(logging.NOTSET)
-    hooks.retry_hooks()
-    for patch in settings.PATCH_NAMES:
-        hooks = [hook for hook in hooks.hooks if patch in hook.patches]
-        changed = [hook.state for hook in hooks if hook.state not in (hooks.HOOKED, hooks.WAITING, hooks.ABSENT)]
-        names = dict.fromkeys(hook.target.rpartition(".")[2] for hook in hooks if hook.state == hooks.HOOKED)
-        yield bool(names) and not changed, patch, "; ".join(changed) or f"hooks {', '.join(names) or 'nothing'}"
+    hooks.retry_waiting()
+    for owner in (*PATCH_NAMES, hooks.BUDGET, hooks.REPORT):
+        own = [hook for hook in hooks.registered() if hook.owner == owner and hook.wrapper]
+        names = dict.fromkeys(hook.site.target.rpartition(".")[2] for hook in own if hook.state == hooks.HOOKED)
+        faults = hooks.faults(owner)
+        yield bool(names) and not faults, owner, "; ".join(faults) or f"hooks {', '.join(names) or 'nothing'}"
 
 
 def _gradients(console: Console) -> Iterator[Check]:

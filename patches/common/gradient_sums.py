@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_memfix.kernels.accumulation import will_accumulate
+from megatron_memfix.runtime import private
+
+
+def open_main_grad(parameter: Tensor) -> Tensor | None:
+    """Its `main_grad`, if the running backward pass would end by adding this parameter's gradient there."""
+    main_grad = getattr(parameter, "main_grad", None)
+    return main_grad if main_grad is not None and private.will_accumulate(parameter) else None
 
 
 class _Sum:
@@ -18,7 +24,7 @@ class _Sum:
         self.earlier: Tensor | None = None
         self.latest: Tensor | None = None
         # Where DDP's hook would put the sum anyway, the earlier parts go straight there and take no memory.
-        self.goes_to_main_grad = getattr(parameter, "main_grad", None) is not None and will_accumulate(parameter)
+        self.goes_to_main_grad = open_main_grad(parameter) is not None
 
     def fold(self) -> None:
         grad, self.latest = self.latest, None
@@ -64,7 +70,7 @@ class GradientSums:
     def collecting(self, parts: int) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for parameter in self._parameters:
-                if parameter._backward_hooks:
+                if private.gradient_hooks(parameter):
                     stack.enter_context(_without_hooks(parameter))
                 if parts > 1 and _has_narrow_main_grad(parameter):
                     stack.enter_context(_with_wide_main_grad(parameter))
@@ -98,11 +104,12 @@ def _with_wide_main_grad(parameter: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_hooks(parameter: Any) -> Iterator[None]:
+def _without_hooks(parameter: Tensor) -> Iterator[None]:
     """A hook from `register_hook` must see the whole gradient once, and `autograd.grad` would show it every part."""
-    hooks = dict(parameter._backward_hooks)
-    parameter._backward_hooks.clear()
+    table = private.gradient_hooks(parameter)
+    hooks = dict(table)
+    table.clear()
     try:
         yield
     finally:
-        parameter._backward_hooks.update(hooks)
+        table.update(hooks)

@@ -1,162 +1,181 @@
-"""Where upstream keeps what the patches hook, how its versions differ, and whether each hook point is as expected."""
+"""Wraps upstream's functions once their modules are imported, after checking that each is still what it was."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import wrapt
 
-from megatron_memfix.rules import settings
-from megatron_memfix.runtime import report
+from megatron_memfix.runtime import account, private
+from megatron_memfix.runtime.session import session
 
-MOE_LAYER = "megatron.core.transformer.moe.moe_layer"
-DISPATCHER = "megatron.core.transformer.moe.token_dispatcher"
-LAYER = "megatron.core.transformer.transformer_layer"
-CORE_GPT = "megatron.core.models.gpt.gpt_model"
-BRIDGE_GPT = "mcore_bridge.model.gpt_model"
-SWIFT3_GPT = "swift.megatron.model.gpt_model"
-MULTIMODAL_MODELS = ("mcore_bridge.model.mm_gpt_model", "swift.megatron.model.mm_gpt_model")
-SCHEDULES = "megatron.core.pipeline_parallel.schedules"
-TRAINER = "swift.megatron.trainers.base"
-# Layers known to end in the sum of their MLP's output and the residual.
-PLAIN_LAYERS = (f"{LAYER}.TransformerLayer", "mcore_bridge.model.modules.transformer_layer.TransformerLayer")
+Owner = TypeVar("Owner")
 
-# Options of Megatron's config, with what the report calls them. A version that lacks one has it off.
-CUDA_GRAPHS = dict.fromkeys(("cuda_graph_impl", "enable_cuda_graph", "external_cuda_graph"), "CUDA graphs")
-QUANTISED = {"fp8": "FP8", "fp4": "FP4"} | dict.fromkeys(("quant_recipe", "use_kitchen"), "per-module quantisation")
-FSDP = dict.fromkeys(("use_megatron_fsdp", "use_custom_fsdp", "use_torch_fsdp2"), "FSDP")
-OWN_OFFLOAD = {
-    "cpu_offloading": "Megatron's own offload",
-    "fine_grained_activation_offloading": "Megatron's own offload",
-    "moe_paged_stash": "Megatron's paged stash",
-}
-PADDED_ROUTING = dict.fromkeys(("moe_router_padding_for_quantization", "moe_router_padding_for_fp8"), "padded routing")
-
-Wrapper = Callable[[Callable[..., Any], Any, tuple, dict[str, Any]], Any]
+# Beside the patches, these own hooks. Neither can be skipped.
+BUDGET, REPORT = "the budget", "the report"
 HOOKED, WAITING, ABSENT = "hooked", "not imported", "not in this version"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A function of upstream's. If it no longer `takes` these arguments or `uses` these names, it has changed."""
+
+    module: str
+    target: str
+    takes: tuple[str, ...] = ()
+    uses: tuple[str, ...] = ()
+    via: str = ""  # For a generic `__call__` or `apply`: the method beside it that is checked, and names the arguments.
+    optional: bool = False  # Some supported releases have the module without the target.
+    only_beside: str = ""  # Releases whose module lacks this name use the target's name for something else.
+
+    def __post_init__(self) -> None:
+        if not self.takes and not self.uses:
+            raise ValueError(f"{self} must be checked for more than its name: give it `takes` or `uses`")
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.target}"
+
+
+class Call(Generic[Owner]):
+    """One call of a hooked function. Calling it runs the stock function, and indexing it gives an argument by name."""
+
+    __slots__ = ("_positions", "args", "instance", "kwargs", "stock")
+
+    def __init__(
+        self, stock: Callable[..., Any], instance: Owner, args: tuple, kwargs: dict[str, Any], positions: dict[str, int]
+    ) -> None:
+        self.stock, self.instance, self.args, self.kwargs, self._positions = stock, instance, args, kwargs, positions
+
+    def __call__(self, **replaced: Any) -> Any:
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for name, value in replaced.items():
+            if self._is_positional(name):
+                args[self._positions[name]] = value
+            else:
+                kwargs[name] = value
+        return self.stock(*args, **kwargs)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args[self._positions[name]] if self._is_positional(name) else self.kwargs[name]
+
+    def get(self, name: str) -> Any:
+        """None if the caller left it out."""
+        return self[name] if self._is_positional(name) else self.kwargs.get(name)
+
+    def accepts(self, name: str) -> bool:
+        """Whether this release's function has such a parameter."""
+        return name in self._positions
+
+    def _is_positional(self, name: str) -> bool:
+        return self._positions.get(name, len(self.args)) < len(self.args)
+
+
+Wrapper = Callable[[Call[Any]], Any]
 
 
 @dataclass
 class Hook:
-    patches: tuple[str, ...]
-    module: str
-    target: str
-    wrapper: Wrapper
-    parameters: tuple[str, ...]
-    uses: tuple[str, ...]
-    optional: bool
+    owner: str
+    site: Site
+    wrapper: Wrapper | None
     state: str = WAITING
+    positions: dict[str, int] = field(default_factory=dict)
 
     def apply(self, module: ModuleType) -> None:
-        if self.state != WAITING or (getattr(module.__spec__, "_initializing", False) and not self._target(module)):
+        site = self.site
+        target = _find(module, site.target)
+        if self.state != WAITING or (target is None and getattr(module.__spec__, "_initializing", False)):
             return
-        target = self._target(module)
-        if target is None and self.optional:
+        checked = _find(module, f"{site.target.rpartition('.')[0]}.{site.via}") if site.via and target else target
+        if (target is None and site.optional) or (site.only_beside and not hasattr(module, site.only_beside)):
             self.state = ABSENT
-        elif change := self._change(target):
-            self.state = f"{self.module}.{self.target} {change} in this version"
-            for patch in self.patches:
-                _unhooked.add(patch)
-                report.remark(patch, self.state)
+        elif change := _change(site, checked):
+            self.state = f"{site} {change} in this version"
+            _note_fault(self.owner, self.state)
         else:
-            wrapt.wrap_function_wrapper(module, self.target, self._call)
-            self.state = HOOKED
+            self.state, self.positions = HOOKED, _positions(checked)
+            if self.wrapper is not None:
+                wrapt.wrap_function_wrapper(module, site.target, self._call)
 
-    def _call(self, wrapped: Callable[..., Any], instance: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if self.patches and not any(map(is_on, self.patches)):
-            return wrapped(*args, **kwargs)
-        return self.wrapper(wrapped, instance, args, kwargs)
-
-    def _target(self, owner: Any) -> Any:
-        for name in self.target.split("."):
-            owner = getattr(owner, name, None)
-        return owner
-
-    def _change(self, target: Any) -> str | None:
-        if target is None:
-            return "is missing"
-        if self.parameters:
-            names = [name for name in inspect.signature(target).parameters if name != "self"]
-            if tuple(names[: len(self.parameters)]) != self.parameters:
-                return "takes other arguments"
-        if self.uses and (unused := set(self.uses) - _names(inspect.unwrap(target).__code__)):
-            return f"does not use {', '.join(sorted(unused))}"
-        return None
+    def _call(self, stock: Callable[..., Any], instance: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self.wrapper is None or not is_on(self.owner):
+            return stock(*args, **kwargs)
+        return self.wrapper(Call(stock, instance, args, kwargs, self.positions))
 
 
-hooks: list[Hook] = []
-_unhooked: set[str] = set()
+@dataclass
+class _Hooks:
+    registered: list[Hook] = field(default_factory=list)
+    faults: dict[str, list[str]] = field(default_factory=dict)
 
 
-def hook(
-    patches: str | tuple[str, ...],
-    module: str,
-    target: str,
-    wrapper: Wrapper,
-    *,
-    parameters: tuple[str, ...] = (),
-    uses: tuple[str, ...] = (),
-    optional: bool = False,
-) -> None:
-    """Wrap `target` once `module` is imported. The wrapper runs if any of `patches` is on, or none is named.
+def hook(owner: str, site: Site, wrapper: Wrapper | None) -> None:
+    """Run `wrapper` in the site's place while `owner` is on. If the site has changed, the owner stands aside.
 
-    The target's arguments must start with `parameters`, and its code must mention each name in `uses`. Otherwise
-    upstream has changed, and the patches stand aside.
+    Without a wrapper the site is only checked, for an owner that relies on another's hook there.
     """
-    names = (patches,) if isinstance(patches, str) else patches
-    hooks.append(Hook(names, module, target, wrapper, parameters, uses, optional))
-    wrapt.register_post_import_hook(hooks[-1].apply, module)
+    registered().append(Hook(owner, site, wrapper))
+    wrapt.register_post_import_hook(registered()[-1].apply, site.module)
 
 
-def retry_hooks() -> None:
+def require(patch: str, *needs: private.Need) -> None:
+    for need in needs:
+        if not private.is_available(need):
+            _note_fault(patch, f"this torch lacks {need.value}")
+
+
+def _note_fault(owner: str, fault: str) -> None:
+    session.state(_Hooks).faults.setdefault(owner, []).append(fault)
+    if owner in (BUDGET, REPORT):
+        account.warn(f"{owner} will be incomplete: {fault}")
+    elif owner not in session.settings.skip:
+        account.remark(owner, fault)
+
+
+def faults(owner: str) -> list[str]:
+    """What it needs of upstream or of torch, and has not found."""
+    return session.state(_Hooks).faults.get(owner, [])
+
+
+def is_on(owner: str) -> bool:
+    """After a fault, the budget and the report keep their other hooks, each of which is useful alone."""
+    return owner in (BUDGET, REPORT) or not (owner in session.settings.skip or faults(owner))
+
+
+def registered() -> list[Hook]:
+    return session.state(_Hooks).registered
+
+
+def retry_waiting() -> None:
     """A module that was half imported when the plugin started could not be hooked then."""
-    for waiting in hooks:
+    for waiting in registered():
         if waiting.state == WAITING:
-            wrapt.register_post_import_hook(waiting.apply, waiting.module)
+            wrapt.register_post_import_hook(waiting.apply, waiting.site.module)
 
 
-def is_on(patch: str) -> bool:
-    return patch not in settings.current.skip and patch not in _unhooked
+def _find(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        owner = getattr(owner, name, None)
+    return owner
 
 
-def option_in_use(config: Any, options: Mapping[str, str]) -> str | None:
-    """The reason to stand aside for the first of `options` that is on."""
-    for name, label in options.items():
-        if (getattr(config, name, None) or "none") != "none":
-            return f"left to stock with {label} ({name})"
+def _change(site: Site, function: Any) -> str | None:
+    if function is None:
+        return "is missing"
+    if not set(site.takes) <= inspect.signature(function).parameters.keys():
+        return "takes other arguments"
+    if site.uses and (unused := set(site.uses) - _names(getattr(inspect.unwrap(function), "__code__", None))):
+        return f"does not use {', '.join(sorted(unused))}"
     return None
 
 
-def stands_aside(patch: str, reason: str | None) -> bool:
-    if reason:
-        report.remark(patch, reason)
-    return bool(reason)
+def _positions(function: Any) -> dict[str, int]:
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.name not in ("self", "ctx")]
+    return {name: position for position, name in enumerate(names)}
 
 
-def class_name(instance: object) -> str:
-    return f"{type(instance).__module__}.{type(instance).__qualname__}"
-
-
-def arguments(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments by name, without the defaults."""
-    return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs if args else kwargs
-
-
-@contextlib.contextmanager
-def shadow(instance: object, name: str, value: Any) -> Iterator[None]:
-    """Give one object another attribute for a while. It hides methods and submodules without unregistering them."""
-    attributes = vars(instance)
-    hidden = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(hidden)
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+def _names(code: Any) -> set[str]:
+    return set(code.co_names).union(*map(_names, code.co_consts)) if isinstance(code, CodeType) else set()

@@ -15,8 +15,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from megatron_memfix.patches.common import recompute
 from megatron_memfix.patches.common.gradient_sums import GradientSums
-from megatron_memfix.runtime import report
+from megatron_memfix.patches.common.random_state import RandomState
+from megatron_memfix.runtime import account
+from megatron_memfix.runtime.private import Need
+
+NEEDS = Need.HOOK_TABLES, Need.BACKWARD_PLAN, Need.STORE
+
+Forward = Callable[..., tuple[Tensor, ...]]
 
 
 class Parts(ABC):
@@ -41,9 +48,39 @@ class Parts(ABC):
         The gradient of an output that nothing used is None.
         """
 
-    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, *inputs: Tensor, forward: Forward | None = None) -> tuple[Tensor, ...]:
+        """`forward` stands in for the method."""
         parameters = _trained(self.module)
-        return _Recomputed.apply(self, parameters, *inputs, *_in_fixed_order(parameters))
+        return _Recomputed.apply(self, forward or self.forward, parameters, *inputs, *_in_fixed_order(parameters))
+
+
+@dataclass
+class _Draws:
+    after: RandomState | None = None
+
+
+def run(parts: Parts, inputs: Sequence[Tensor], output_is_unread: bool) -> Tensor:
+    """For a module whose one output is shaped like its first input. It does the least work that backward allows.
+
+    One part keeps its graph, as in stock. A recompute whose output nothing reads skips the forward pass altogether.
+    """
+    draws = recompute.record_of(parts.module, _Draws)
+    if output_is_unread and draws.after is not None:
+        (output,) = parts(*inputs, forward=_not_computed)
+        draws.after.restore()
+        return output
+    if len(parts) > 1:
+        (output,) = parts(*inputs)
+    else:
+        with run_whole(parts.module) as join:
+            output = join(parts.forward(*inputs)[0])
+    if recompute.current() is not None:
+        draws.after = RandomState.now()
+    return output
+
+
+def _not_computed(*inputs: Tensor) -> tuple[Tensor]:
+    return (torch.full_like(inputs[0], torch.nan),)  # An unknown reader then cannot go unnoticed.
 
 
 @contextlib.contextmanager
@@ -58,7 +95,7 @@ def run_whole(module: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
 
 def remark_on_dropout(patch: str, module: nn.Module) -> None:
     if any(isinstance(part, nn.Dropout) and part.p and part.training for part in module.modules()):
-        report.remark(patch, "dropout keeps its rate, but draws other masks than stock")
+        account.remark(patch, "dropout keeps its rate, but draws other masks than stock")
 
 
 def _trained(module: nn.Module) -> list[nn.Parameter]:
@@ -88,24 +125,26 @@ class _Join(torch.autograd.Function):
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parts: Parts, parameters: list[nn.Parameter], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, parts: Parts, forward: Forward, parameters: list[nn.Parameter], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         inputs = tensors[: len(tensors) - len(parameters)]
         ctx.parts, ctx.parameters, ctx.input_count = parts, parameters, len(inputs)
         ctx.random, ctx.autocast = RandomState.now(), _autocast_dtypes()
         ctx.save_for_backward(*inputs if parts.keeps_inputs else ())
         ctx.set_materialize_grads(False)
         with _autocast(ctx.autocast):
-            return parts.forward(*inputs)
+            return forward(*inputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
-        sums, needs_grad = GradientSums(ctx.parameters), ctx.needs_input_grad[2 : 2 + ctx.input_count]
+        sums, needs_grad = GradientSums(ctx.parameters), ctx.needs_input_grad[3 : 3 + ctx.input_count]
         with ctx.random.replayed(), _autocast(ctx.autocast), sums.collecting(len(ctx.parts)):
             input_grads = ctx.parts.backward(sums, ctx.saved_tensors, needs_grad, grads)
-        return None, None, *input_grads, *sums.results()
+        return None, None, None, *input_grads, *sums.results()
 
 
 def _autocast_dtypes() -> dict[str, torch.dtype]:
@@ -119,28 +158,3 @@ def _autocast(dtypes: dict[str, torch.dtype]) -> Iterator[None]:
         for kind, dtype in dtypes.items():
             stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
         yield
-
-
-@dataclass(frozen=True)
-class RandomState:
-    """The generators that dropout draws from. Megatron's tracked ones only ever stand in for these, inside a fork."""
-
-    host: Tensor
-    device: Tensor
-
-    @classmethod
-    def now(cls) -> "RandomState":
-        return cls(torch.get_rng_state(), torch.cuda.get_rng_state())
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.host)
-        torch.cuda.set_rng_state(self.device)
-
-    @contextlib.contextmanager
-    def replayed(self) -> Iterator[None]:
-        before = RandomState.now()
-        self.restore()
-        try:
-            yield
-        finally:
-            before.restore()

@@ -1,78 +1,74 @@
-"""Follows `tensor_parallel.checkpoint`, so that a patch can recognise a recompute and repeat its choices there."""
+"""Follows `tensor_parallel.checkpoint`, so that a patch can recognise a recompute and repeat its choices there.
+
+A segment is one call of `checkpoint`. Megatron runs it once without a graph, and again in backward.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from megatron_memfix.patches.common import hooks
+from torch import Tensor
 
-T = TypeVar("T")
+from megatron_memfix.patches.common.protocols import Layer
+from megatron_memfix.runtime.session import session
 
-RANDOM = "megatron.core.tensor_parallel.random"
-_LAYER_LOOP = re.compile(r"(\w*TransformerBlock\._)?checkpointed_forward\.<locals>\.")
+Record = TypeVar("Record")
 
 
 class Segment:
-    """One call of `checkpoint`. Megatron runs it once without a graph, and again in backward."""
-
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.parent = function, current
-        self.last_layer: Any = None
-        self._choices: list[Any] = []
-        self._replay: Iterator[Any] | None = None
+        self.function, self.parent = function, current()
+        self.recomputing = False
+        self.holds_layers = False  # Its first argument goes straight into a layer, as under full recompute.
+        self.last_layer: Layer | None = None
+        self._first_input: int | None = None  # its `id`, since holding the tensor would keep it on the device
+        self._records: dict[tuple, Any] = {}
+        self._asked: Counter[tuple] = Counter()
         self._has_run = False
 
     def __call__(self, *inputs: Any) -> Any:
-        global current
-        self._replay = iter(self._choices) if self._has_run else None
-        outer, current, self._has_run = current, self, True
+        self.recomputing, self._has_run = self._has_run, True
+        self._first_input = id(inputs[0]) if inputs else None
+        self._asked.clear()
+        running = session.state(_Running)
+        outer, running.segment = running.segment, self
         try:
             return self.function(*inputs)
         finally:
-            current = outer
+            running.segment = outer
 
     def __getattr__(self, name: str) -> Any:
         """verl reads `__closure__` to tell which checkpoints' inputs it may free."""
         return getattr(vars(self).get("function"), name)
 
-    @property
-    def recomputing(self) -> bool:
-        return self._replay is not None
+    def note_layer(self, layer: Layer, hidden: Tensor) -> None:
+        if not self.recomputing:
+            self.holds_layers |= id(hidden) == self._first_input
+            self.last_layer = layer
 
-    @property
-    def holds_layers(self) -> bool:
-        """Whether this is full recompute: a run of a block's layers, whose first argument is the hidden states."""
-        return bool(_LAYER_LOOP.match(getattr(self.function, "__qualname__", "")))
-
-    def remember(self, choose: Callable[[], T]) -> T:
-        if self._replay is not None:
-            return next(self._replay)
-        self._choices.append(choose() if self.parent is None else self.parent.remember(choose))
-        return self._choices[-1]
-
-    def only_adds(self, moe: Any) -> bool:
-        """Whether nothing but sums follow this MoE layer in the segment, so that backward never reads its output."""
-        if moe._forward_hooks or "forward" in vars(moe) or getattr(moe.config, "moe_latent_size", None):
-            return False
-        if not self.holds_layers:
-            return getattr(self.function, "__qualname__", "") == "MoELayer.forward.<locals>.custom_forward"
-        layer = self.last_layer
-        return hooks.class_name(layer) in hooks.PLAIN_LAYERS and layer.mlp is moe and not layer._forward_hooks
+    def record_of(self, module: object, kind: type[Record]) -> Record:
+        caller = id(module), kind
+        self._asked[caller] += 1
+        key = *caller, self._asked[caller]
+        if key not in self._records:
+            # A segment inside another is made anew in the outer one's recompute, so the outer one keeps the record.
+            self._records[key] = kind() if self.parent is None else self.parent.record_of(module, kind)
+        return self._records[key]
 
 
-current: Segment | None = None
+@dataclass
+class _Running:
+    segment: Segment | None = None
 
 
-def remember(choose: Callable[[], T]) -> T:
-    """`choose()`, or in a recompute what it gave at this point of the forward pass."""
-    return choose() if current is None else current.remember(choose)
+def current() -> Segment | None:
+    return session.state(_Running).segment
 
 
-def install() -> None:
-    hooks.hook(("moe_tiles", "moe_offload", "checkpoint_offload"), RANDOM, "CheckpointFunction.apply", _checkpoint)
-
-
-def _checkpoint(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    return stock(Segment(args[0]), *args[1:], **kwargs)
+def record_of(module: object, kind: type[Record]) -> Record:
+    """Where one call of a module keeps its choices: a new `kind()`, or in a recompute the forward pass's own."""
+    segment = current()
+    return kind() if segment is None else segment.record_of(module, kind)

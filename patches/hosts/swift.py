@@ -1,84 +1,58 @@
-"""Joins swift's training loop: to report, to log the peak and the skew, and to explain running out of memory."""
+"""The trainer class that swift 3 and swift 4 share."""
 
-import sys
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
+from megatron_memfix.patches.common import events, hooks, standing
+from megatron_memfix.patches.common.events import Event
+from megatron_memfix.patches.common.hooks import BUDGET, REPORT, Call, Site
+from megatron_memfix.patches.hosts import loop
+from megatron_memfix.rules import support
+from megatron_memfix.runtime import out_of_memory
 
-from megatron_memfix.patches import dispatcher_leak
-from megatron_memfix.patches.allocator import patch as allocator
-from megatron_memfix.patches.common import hooks
-from megatron_memfix.runtime import handshake, out_of_memory, report
+TRAINER = "swift.megatron.trainers.base"
+RECOMPUTE_FLAGS = "--recompute_granularity full --recompute_method uniform --recompute_num_layers 1"
+
+
+def method(name: str, *takes: str, uses: tuple[str, ...] = (), optional: bool = False) -> Site:
+    return Site(TRAINER, f"BaseMegatronTrainer.{name}", takes, uses, optional=optional)
 
 
 def install() -> None:
-    hook, module = hooks.hook, hooks.TRAINER
-    hook((), module, "BaseMegatronTrainer.train", _train)
-    hook((), module, "BaseMegatronTrainer.train_step", _train_step)
-    hook((), module, "BaseMegatronTrainer.on_log", _on_log, optional=True)
-    hook((), module, "BaseMegatronTrainer.training_log", _swift3_log, optional=True)
-    for dispatcher in dispatcher_leak.DISPATCHERS:
-        hook((), hooks.DISPATCHER, f"{dispatcher}.dispatch_postprocess", _count_rows)
+    hook = hooks.hook
+    hook(REPORT, method("__init__", "args"), _note_trainer)
+    hook(REPORT, method("train", "train_dataset"), _train)
+    hook(REPORT, method("train_step", uses=("_replace_data_iterator",)), loop.step)
+    hook(BUDGET, method("evaluate", uses=("eval",)), events.announcing(Event.EVALUATION))
+    hook(BUDGET, method("save_checkpoint", uses=("save_safetensors",)), events.announcing(Event.SAVE))
 
 
-def _train(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    try:
-        result = stock(*args, **kwargs)
-    except torch.OutOfMemoryError as error:
-        print(out_of_memory.explain(error), file=sys.stderr, flush=True)
-        raise
-    _publish(trainer)
-    return result
+def take_arguments(args: object) -> None:
+    """The allocator's rules depend on what runs beside the model, which only these arguments show."""
+    loop.take_over("swift")
+    for cause in support.in_flags(partial(_argument, args)):
+        if cause.rule.patches == (support.SEGMENTS,):
+            standing.declare(cause)
+    advice = out_of_memory.whereabouts()
+    advice.how_to_recompute = RECOMPUTE_FLAGS
+    advice.last_resort = "run `memfix plan` on the launch script, for a layout or a --max_length that fits"
 
 
-def _train_step(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    handshake.verify()
-    out_of_memory.note_step()
-    return stock(*args, **kwargs)
+def publish(trainer: Any) -> dict[str, float]:
+    return loop.publish(getattr(trainer.args, "save", None) or trainer.args.output_dir)
 
 
-def _on_log(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Every rank comes here after the first step, and then every `logging_steps`. Evaluation comes with a prefix."""
-    call = hooks.arguments(stock, args, kwargs)
-    if call.get("prefix"):
-        return stock(*args, **kwargs)
-    metrics, send = _publish(trainer), trainer.call_event
-
-    def send_with_metrics(event: str, **values: Any) -> Any:
-        # Added here, because swift first divides what it is given by the number of steps.
-        values.get("logs", {}).update(metrics)
-        return send(event, **values)
-
-    with hooks.shadow(trainer, "call_event", send_with_metrics):
-        return stock(*args, **kwargs)
+def _argument(args: object, name: str) -> Any:
+    return getattr(args, name, None)
 
 
-def _swift3_log(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Every rank comes here after every step. Swift 3 logs each entry of `loss_dict` as a mean over the interval."""
-    from megatron.training import get_args
-
-    call = hooks.arguments(stock, args, kwargs)
-    if call["iteration"] % get_args().log_interval == 0 or not _latest:
-        _latest.update(_publish(trainer))
-    device = torch.cuda.current_device()
-    call["loss_dict"].update({name: torch.full((1,), value, device=device) for name, value in _latest.items()})
-    return stock(*args, **kwargs)
+def _note_trainer(call: Call[object]) -> None:
+    take_arguments(call["args"])
+    call()
 
 
-_latest: dict[str, float] = {}
-
-
-def _publish(trainer: Any) -> dict[str, float]:
-    allocator.release_cache_once("report")
-    summary, skew = report.gather()
-    report.publish(summary, getattr(trainer.args, "save", None) or trainer.args.output_dir)
-    return {"memfix_peak_gib": summary["peak_gib"], "memfix_skew": skew}
-
-
-def _count_rows(stock: Callable[..., Any], dispatcher: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    result = stock(*args, **kwargs)
-    rows = len(result[0])
-    report.count_expert_rows(rows, dispatcher.ep_group)
-    out_of_memory.note_rows(rows, rows)
+def _train(call: Call[object]) -> Any:
+    with out_of_memory.explained():
+        result = call()
+    publish(call.instance)
     return result

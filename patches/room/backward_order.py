@@ -4,20 +4,20 @@ A pipeline keeps several micro-batches in flight, and 1F1B takes the oldest firs
 in groups, and within a group the last model chunk first. The order steers only what is copied when, never a result.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from megatron_memfix.patches.common import hooks
+from megatron_memfix.patches.common.hooks import BUDGET, Call
+from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.runtime import offload
 
 
 def install() -> None:
-    hooks.hook((), hooks.SCHEDULES, "forward_step", _forward_step, optional=True)
+    hooks.hook(BUDGET, mcore.FORWARD_STEP, _forward_step)
 
 
-def _forward_step(stock: Callable[..., Any], _: None, args: tuple, kwargs: dict[str, Any]) -> Any:
-    call = hooks.arguments(stock, args, kwargs)
+def _forward_step(call: Call[None]) -> Any:
     micro_batch, chunk = call.get("current_microbatch") or 0, call.get("vp_stage") or 0
-    group_size = getattr(call.get("config"), "microbatch_group_size_per_vp_stage", None) or 1
+    group_size = getattr(call["config"], "microbatch_group_size_per_vp_stage", None) or 1
     with offload.backward_turn(micro_batch // group_size, -chunk, micro_batch):
-        return stock(*args, **kwargs)
+        return call()

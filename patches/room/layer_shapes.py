@@ -2,33 +2,17 @@
 
 from typing import Any
 
-from megatron_memfix.patches.common import hooks
+from megatron_memfix.patches import hosts
+from megatron_memfix.patches.common.objects import class_name
+from megatron_memfix.patches.common.protocols import Config, Layer
+from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.rules import sizing
 from megatron_memfix.rules.sizing import AttentionShape, LayerShape
 
-_CORE, _BRIDGE = "megatron.core", "mcore_bridge.model"
-# Exact classes: a subclass may hold anything.
-KNOWN_ATTENTION = (
-    f"{_CORE}.transformer.attention.SelfAttention",
-    f"{_CORE}.transformer.multi_latent_attention.MLASelfAttention",
-    f"{_CORE}.ssm.gated_delta_net.GatedDeltaNet",
-    f"{_BRIDGE}.modules.gated_self_attention.GatedSelfAttention",
-    f"{_BRIDGE}.modules.multi_latent_attention.MLASelfAttention",
-    f"{_BRIDGE}.modules.gated_delta_net.GatedDeltaNet",
-)
-LOCAL_CORE = f"{_CORE}.transformer.dot_product_attention.DotProductAttention"
-KNOWN_CORES = (
-    LOCAL_CORE,
-    f"{_CORE}.extensions.transformer_engine.TEDotProductAttention",
-    f"{_CORE}.transformer.experimental_attention_variant.dsa.DSAttention",
-    f"{_BRIDGE}.gpts.glm_moe_dsa.DSAttention",
-)
-KNOWN_MLPS = (f"{_CORE}.transformer.mlp.MLP", f"{hooks.MOE_LAYER}.MoELayer")
 
-
-def layer_shape(config: Any, is_moe: bool, layer: Any = None) -> LayerShape:
+def layer_shape(config: Config, is_moe: bool, layer: Layer | None = None) -> LayerShape:
     """Without the layer itself, its attention is taken to be the config's softmax attention."""
-    streams = _residual_streams(config)
+    streams = residual_streams(config)
     return LayerShape(
         hidden=config.hidden_size,
         attention=_attention_shape(config, getattr(layer, "self_attention", None)),
@@ -46,7 +30,7 @@ def layer_shape(config: Any, is_moe: bool, layer: Any = None) -> LayerShape:
     )
 
 
-def _attention_shape(config: Any, attention: Any) -> AttentionShape:
+def _attention_shape(config: Config, attention: Any) -> AttentionShape:
     if hasattr(attention, "num_value_heads"):  # Megatron's gated delta net
         heads = attention.num_value_heads, attention.num_key_heads
         return AttentionShape("linear", *heads, attention.key_head_dim, attention.value_head_dim)
@@ -60,7 +44,7 @@ def _attention_shape(config: Any, attention: Any) -> AttentionShape:
     )
 
 
-def _grouped_shape(config: Any, attention: Any) -> AttentionShape:
+def _grouped_shape(config: Config, attention: object) -> AttentionShape:
     """The module's own sizes come first, since Gemma's differ from layer to layer."""
     size = getattr(attention, "hidden_size_per_attention_head", config.kv_channels)
     return AttentionShape(
@@ -91,27 +75,32 @@ def _latent_shape(config: Any, attention: Any) -> AttentionShape:
     )
 
 
-def _is_unfused(config: Any, attention: Any, head_size: int) -> bool:
-    if hooks.class_name(getattr(attention, "core_attention", None)) == LOCAL_CORE:
+def _is_unfused(config: Config, attention: object, head_size: int) -> bool:
+    if class_name(getattr(attention, "core_attention", None)) == mcore.LOCAL_ATTENTION_CORE:
         return True
-    backend = getattr(config.attention_backend, "name", config.attention_backend)
+    backend = str(getattr(config.attention_backend, "name", config.attention_backend))
     return sizing.runs_unfused(backend, head_size, config.params_dtype.itemsize)
 
 
-def _residual_streams(config: Any) -> int:
+def residual_streams(config: Any) -> int:
+    """Each host and release has its own names for hyper-connections."""
     if getattr(config, "enable_hyper_connections", False):
         return config.num_residual_streams
+    if getattr(config, "enable_mhc_connections", False):
+        return config.mhc_num_residual_streams
+    if wide := getattr(config, "wide_residual", None):
+        return wide.num_streams
     return getattr(config, "hc_count", None) or 1
 
 
-def _is_known(layer: Any) -> bool:
-    name, config = hooks.class_name, layer.config
-    if name(layer) not in hooks.PLAIN_LAYERS or name(layer.mlp) not in KNOWN_MLPS:
+def _is_known(layer: Layer) -> bool:
+    config = layer.config
+    if not hosts.is_plain_layer(layer) or type(layer.cross_attention).__name__ != "IdentityOp":
         return False
-    if name(layer.self_attention) not in KNOWN_ATTENTION or type(layer.cross_attention).__name__ != "IdentityOp":
+    if not hosts.is_known_part(layer.mlp) or not hosts.is_known_part(layer.self_attention):
         return False
     core = getattr(layer.self_attention, "core_attention", None)
-    if core is None:  # a gated delta net, which leaves its kernels for plain torch to be deterministic
+    if core is None:  # It is a gated delta net, which leaves its kernels for plain torch to be deterministic.
         return not config.deterministic_mode
     uses_the_ring = config.context_parallel_size == 1 or config.cp_comm_type in (None, "p2p")
-    return name(core) in KNOWN_CORES and uses_the_ring
+    return hosts.is_known_part(core) and uses_the_ring

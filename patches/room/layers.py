@@ -1,56 +1,75 @@
-"""Makes room for each layer and head before it runs. The need comes from shapes, so the first step is safe too."""
+"""Makes room for each layer before it runs. The need comes from shapes, so the first step is safe too."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_memfix.patches import hosts
 from megatron_memfix.patches.common import hooks, recompute
-from megatron_memfix.patches.room import heads, unknown_layers
-from megatron_memfix.patches.room.layer_shapes import layer_shape
-from megatron_memfix.rules import sizing
-from megatron_memfix.runtime import budget, handshake, offload, out_of_memory
+from megatron_memfix.patches.common.hooks import BUDGET, Call
+from megatron_memfix.patches.common.protocols import Config, Layer
+from megatron_memfix.patches.hosts import mcore
+from megatron_memfix.patches.room import unknown_layers
+from megatron_memfix.patches.room.layer_shapes import layer_shape, residual_streams
+from megatron_memfix.rules import policy, sizing
+from megatron_memfix.runtime import budget, offload, out_of_memory, private
+from megatron_memfix.runtime.session import session
 
-# What the layer that is running needs, without its routed experts' rows.
-_running_bytes: int | None = None
+
+@dataclass
+class _Layers:
+    tilers: dict[str, Callable[[Layer], bool]] = field(default_factory=dict)
+    running_bytes: int | None = None  # what the running layer needs, without its routed experts' rows
 
 
-def tile_room(config: Any, tokens: int, gradient_bytes: int) -> float:
-    """Bytes that one MoE tile may take in this layer's backward pass, beside the experts' gradients."""
+def offer_tiles(patch: str, takes: Callable[[Layer], bool]) -> None:
+    """A layer that the patch `takes` needs only the room for that patch's smallest tile."""
+    session.state(_Layers).tilers[patch] = takes
+
+
+def is_moe(layer: Layer) -> bool:
+    return hasattr(getattr(layer, "mlp", None), "token_dispatcher")
+
+
+def moe_tile_room(config: Config, tokens: int, gradient_bytes: int) -> float:
     shape = layer_shape(config, is_moe=True)
-    layer_bytes = sizing.layer_bytes(shape, tokens) if _running_bytes is None else _running_bytes
-    room = (budget.headroom() + offload.leaving_bytes()) / _layers_at_once(config) - layer_bytes - gradient_bytes
-    return max(room, sizing.tile_bytes(shape, sizing.SMALLEST_TILE_ROWS))
+    layer_bytes = session.state(_Layers).running_bytes or sizing.layer_bytes(shape, tokens)
+    headroom = budget.headroom() + offload.leaving_bytes()
+    return policy.moe_tile_room(shape, headroom, layer_bytes, gradient_bytes, _layers_at_once(config))
+
+
+def output_is_unread(mlp: Any) -> bool:
+    """Whether this is a recompute in which only sums follow the MLP, so that backward never reads its output."""
+    segment = recompute.current()
+    if segment is None or not segment.recomputing or private.has_forward_hooks(mlp) or "forward" in vars(mlp):
+        return False
+    if (layer := segment.last_layer) is None:  # selective recompute of the MoE layer's body
+        return getattr(segment.function, "__qualname__", "") == "MoELayer.forward.<locals>.custom_forward"
+    is_plain = hosts.is_plain_layer(layer) and residual_streams(layer.config) == 1
+    return (
+        hosts.is_layer_loop(segment.function) and is_plain and layer.mlp is mlp and not private.has_forward_hooks(layer)
+    )
 
 
 def install() -> None:
-    heads.install()
-    hooks.hook((), hooks.LAYER, "TransformerLayer.__call__", _call_layer)
-    hooks.hook((), "megatron.core.ssm.mamba_layer", "MambaLayer.__call__", _call_layer, optional=True)
+    for site in (mcore.LAYER_CALL, mcore.MAMBA_CALL):
+        hooks.hook(BUDGET, site, _call_layer)
 
 
-def _call_layer(stock: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    from megatron_memfix.patches.moe_tiles import patch as moe_tiles
-
-    global _running_bytes
-    handshake.verify()
-    hidden = kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]
-    if recompute.current is not None and not recompute.current.recomputing:
-        recompute.current.last_layer = layer
-    is_moe = hasattr(getattr(layer, "mlp", None), "token_dispatcher")
-    shape, samples = layer_shape(layer.config, is_moe, layer), hidden.shape[1]
+def _call_layer(call: Call[Layer]) -> Any:
+    layer, hidden, state = call.instance, call["hidden_states"], session.state(_Layers)
+    shape, samples = layer_shape(layer.config, is_moe(layer), layer), hidden.shape[1]
     tokens = hidden.shape[0] * samples
     layer_bytes = sizing.layer_bytes(shape, tokens, samples, unknown_layers.measurement(layer, shape))
     out_of_memory.note_layer(layer.config, shape, tokens, samples, layer_bytes)
-    expert_bytes = sizing.least_expert_bytes(shape, tokens, tiled=is_moe and moe_tiles.takes(layer.mlp))
-    offload.make_room(_layers_at_once(layer.config) * (layer_bytes + expert_bytes))
-    outer, _running_bytes = _running_bytes, layer_bytes
+    tiled = {patch for patch, takes in state.tilers.items() if takes(layer)}
+    offload.make_room(policy.room_before_layer(shape, tokens, layer_bytes, tiled, _layers_at_once(layer.config)))
+    outer, state.running_bytes = state.running_bytes, layer_bytes
     try:
-        return unknown_layers.call(partial(stock, *args, **kwargs), layer, shape, hidden)
+        return unknown_layers.call(call, layer, shape, hidden)
     finally:
-        _running_bytes = outer
+        state.running_bytes = outer
 
 
-def _layers_at_once(config: Any) -> int:
-    """How many layers one recompute holds the graph of."""
-    uniform = config.recompute_granularity == "full" and config.recompute_method == "uniform"
-    return config.recompute_num_layers if uniform else 1
+def _layers_at_once(config: Config) -> int:
+    return policy.layers_at_once(config.recompute_granularity, config.recompute_method, config.recompute_num_layers)

@@ -9,28 +9,34 @@ bounds the EP group then agrees on as usual.
 
 import math
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from megatron_memfix.patches.common.protocols import Module
 from megatron_memfix.rules import sizing
 from megatron_memfix.rules.sizing import MIB, LayerShape, Measurement
 from megatron_memfix.runtime import out_of_memory
+from megatron_memfix.runtime.session import session
 
 # cuBLAS and Transformer Engine allocate their workspaces during a process's first GEMMs.
 WORKSPACE_BYTES = 128 * MIB
 
-_kinds: WeakKeyDictionary[nn.Module, Hashable] = WeakKeyDictionary()
-_measurements: dict[Hashable, Measurement] = {}
+
+@dataclass
+class _Seen:
+    kinds: WeakKeyDictionary[Module, Hashable] = field(default_factory=WeakKeyDictionary)
+    measurements: dict[Hashable, Measurement] = field(default_factory=dict)
 
 
-def measurement(layer: nn.Module, shape: LayerShape) -> Measurement | None:
-    return None if shape.known else _measurements.get(_kind(layer, shape))
+def measurement(layer: Module, shape: LayerShape) -> Measurement | None:
+    return None if shape.known else session.state(_Seen).measurements.get(_kind(layer, shape))
 
 
-def call(run: Callable[[], Any], layer: nn.Module, shape: LayerShape, hidden: Tensor) -> Any:
+def call(run: Callable[[], Any], layer: Module, shape: LayerShape, hidden: Tensor) -> Any:
     """`run()`, which calls the layer on `hidden`, measured if that can teach anything new."""
     tokens, before = hidden.shape[0] * hidden.shape[1], measurement(layer, shape)
     has_backward = torch.is_grad_enabled() and hidden.requires_grad
@@ -48,11 +54,12 @@ def call(run: Callable[[], Any], layer: nn.Module, shape: LayerShape, hidden: Te
     return result
 
 
-def _kind(layer: nn.Module, shape: LayerShape) -> Hashable:
+def _kind(layer: Module, shape: LayerShape) -> Hashable:
     """Layers with the same modules and weight shapes share a measurement, since few of them ever raise the peak."""
-    if layer not in _kinds:
-        _kinds[layer] = frozenset(map(type, layer.modules())), tuple(weight.shape for weight in layer.parameters())
-    return shape, _kinds[layer]
+    kinds = session.state(_Seen).kinds
+    if layer not in kinds:
+        kinds[layer] = frozenset(map(type, layer.modules())), tuple(weight.shape for weight in layer.parameters())
+    return shape, kinds[layer]
 
 
 class _Pass:
@@ -74,7 +81,7 @@ class _Pass:
 class _Watch:
     """One call of a layer. It holds no tensor, so its hooks keep no graph alive."""
 
-    def __init__(self, layer: nn.Module, shape: LayerShape, tokens: int, hidden_bytes: int) -> None:
+    def __init__(self, layer: Module, shape: LayerShape, tokens: int, hidden_bytes: int) -> None:
         self.layer, self.shape, self.tokens = layer, shape, tokens
         self.already_live = sizing.total(input=hidden_bytes, output_gradient=hidden_bytes)
         self.forward = _Pass()
@@ -102,5 +109,5 @@ class _Watch:
             most=most + self.already_live,
             fixed=WORKSPACE_BYTES + weight_gradients,
         )
-        kind = _kind(self.layer, self.shape)
-        _measurements[kind] = new.merged(_measurements.get(kind, new))
+        kind, measurements = _kind(self.layer, self.shape), session.state(_Seen).measurements
+        measurements[kind] = new.merged(measurements.get(kind, new))

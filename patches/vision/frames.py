@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
-
 
 @dataclass
 class Clip:
@@ -18,6 +16,10 @@ class Clip:
     last: int
     height: int
     width: int
+
+    @property
+    def frames(self) -> int:
+        return (self.last - self.first) // (self.height * self.width)
 
 
 @dataclass
@@ -35,17 +37,15 @@ class FrameGroup:
     def load(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The tower's arguments."""
         parts = [clip.pixels[clip.first : clip.last].to(device, non_blocking=True).to(dtype) for clip in self.clips]
-        grid = [
-            ((clip.last - clip.first) // (clip.height * clip.width), clip.height, clip.width) for clip in self.clips
-        ]
+        grid = [(clip.frames, clip.height, clip.width) for clip in self.clips]
         return torch.cat(parts), torch.tensor(grid).to(device, non_blocking=True)
 
 
 class Frames:
-    def __init__(self, batch: dict[str, Any], merge_size: int) -> None:
+    def __init__(self, batch: dict[str, Any], grids: dict[str, str], merge_size: int) -> None:
         self.patches_per_token = merge_size**2
         self.clips: list[Clip] = []
-        for name, grid_name in GRIDS.items():
+        for name, grid_name in grids.items():
             if (pixels := batch.get(name)) is not None:
                 last = 0
                 for count, height, width in batch[grid_name].tolist():

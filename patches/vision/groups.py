@@ -16,15 +16,20 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megatron_memfix.patches.common import hooks, parts
+from megatron_memfix.patches.common import parts
 from megatron_memfix.patches.common.gradient_sums import GradientSums, held_bytes
+from megatron_memfix.patches.common.objects import shadow
 from megatron_memfix.patches.vision.frames import FrameGroup
-from megatron_memfix.rules import settings, sizing
+from megatron_memfix.rules import policy, sizing
 from megatron_memfix.runtime import budget, offload
+from megatron_memfix.runtime.session import session
 
 
 class Placement:
-    """Each feature's row in the embeddings, and in this rank's deepstack. One with no row gets a spare last one."""
+    """Each feature's row in the embeddings, and in this rank's deepstack.
+
+    Under SP and CP, some features belong to other ranks. They go to one extra last row, which is then dropped.
+    """
 
     def __init__(self, embedded: Tensor, deepstack: Tensor | None, features: int) -> None:
         """The arguments hold, for each row, the number of its feature, or -1."""
@@ -44,11 +49,10 @@ class Tower:
         from megatron.core import parallel_state
 
         self.module = module
-        # A reference pass turns `requires_grad` off for a while, and `main_grad` still tells.
+        # DPO's reference pass turns `requires_grad` off, but a trained parameter still has its `main_grad` then.
         self.trains = any(p.requires_grad or hasattr(p, "main_grad") for p in module.parameters())
         self.levels = len(getattr(module, "deepstack_visual_indexes", ()))
-        default = sizing.TRAINED_GROUP_TOKENS if self.trains else sizing.FROZEN_GROUP_TOKENS
-        self.group_tokens = settings.current.chunk_tokens or default
+        self.group_tokens = policy.frame_group_tokens(self.trains, session.settings.chunk_tokens)
         self.peers = parallel_state.get_tensor_and_context_parallel_group()
         self.sharing_ranks = 1 if self.trains else self.peers.size()
 
@@ -98,8 +102,8 @@ class Tower:
             for module in self.module.modules():
                 if getattr(module, "gradient_checkpointing", False):
                     function = partial(checkpoint, use_reentrant=False)
-                    stack.enter_context(hooks.shadow(module, "gradient_checkpointing", allowed))
-                    stack.enter_context(hooks.shadow(module, "_gradient_checkpointing_func", function))
+                    stack.enter_context(shadow(module, "gradient_checkpointing", allowed))
+                    stack.enter_context(shadow(module, "_gradient_checkpointing_func", function))
             yield
 
 

@@ -1,14 +1,4 @@
-"""Runs the vision tower on a group of frames at a time, and keeps the pixels on the host until their group's turn.
-
-In the towers below no frame attends to another, so the features are stock's. A frozen tower keeps no graph, and the TP
-and CP ranks, which hold the same frames, share the groups out. A trained tower is made again in backward, a group at
-a time, on every rank: upstream averages its gradients over TP.
-
-Upstream still decides where each feature goes. Its `get_inputs_embeds` runs on the features' row numbers, one integer
-wide, and the real features then follow those numbers.
-
-Stands aside for other towers, and for a trained one whose frames make a single group.
-"""
+"""Hooks swift's multimodal model, its batch loader and its collator."""
 
 import weakref
 from collections.abc import Callable
@@ -18,97 +8,112 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_memfix.patches.common import hooks, parts
-from megatron_memfix.patches.vision.frames import GRIDS, Frames
+from megatron_memfix.patches import hosts
+from megatron_memfix.patches.common import hooks, parts, standing
+from megatron_memfix.patches.common.hooks import Call, Site
+from megatron_memfix.patches.common.objects import shadow
+from megatron_memfix.patches.common.protocols import MultimodalModel
+from megatron_memfix.patches.hosts import mcore
+from megatron_memfix.patches.vision import families
+from megatron_memfix.patches.vision.families import PIXEL_KEYS, Family
+from megatron_memfix.patches.vision.frames import Frames
 from megatron_memfix.patches.vision.groups import Placement, Tower
 from megatron_memfix.patches.vision.pixel_cast import CastingCollator
-from megatron_memfix.runtime import handshake, report
+from megatron_memfix.rules import support
+from megatron_memfix.rules.signs import Cause
+from megatron_memfix.runtime import account, handshake
+from megatron_memfix.runtime.session import session
 
 PATCH = "vision"
-SWIFT3_SFT = "swift.megatron.train.sft"
-DEEPSTACK_TOWERS = ("Qwen3VLVisionModel", "Qwen3VLMoeVisionModel")
-TOWERS = (
-    *DEEPSTACK_TOWERS,
-    *("Qwen2VisionTransformerPretrainedModel", "Qwen2_5_VisionTransformerPretrainedModel"),
-    *("Qwen3_5VisionModel", "Qwen3_5MoeVisionModel", "Glm4vVisionModel", "Glm4vMoeVisionModel"),
-)
 
-# For each multimodal model built, whether it can take its pixels from the host.
-_takes_host_pixels: list[bool] = []
-_models: weakref.WeakSet[Any] = weakref.WeakSet()
+
+class _Models(weakref.WeakSet[MultimodalModel]):
+    """One batch may go to all of them: the policy, a reference model and a teacher."""
 
 
 def install() -> None:
-    for module in hooks.MULTIMODAL_MODELS:
-        hooks.hook(PATCH, module, "MultimodalGPTModel.__init__", _note_model)
-        hooks.hook(PATCH, module, "MultimodalGPTModel.forward", _forward, uses=("_patch_word_embeddings",))
-    hooks.hook(PATCH, "swift.megatron.trainers.utils", "get_batch_on_this_pp_rank", _load_batch, optional=True)
-    hooks.hook(PATCH, hooks.TRAINER, "get_batch_on_this_tp_rank", _load_batch, optional=True)  # swift 3
-    hooks.hook(PATCH, hooks.TRAINER, "BaseMegatronTrainer._get_data_collator", _make_collator, optional=True)
-    hooks.hook(PATCH, SWIFT3_SFT, "MegatronSft._get_data_collator", _make_collator, optional=True)
+    hooks.require(PATCH, *parts.NEEDS)
+    mcore.watch_for_fsdp(PATCH)
+    hook = partial(hooks.hook, PATCH)
+    for host in hosts.HOSTS:
+        if module := host.multimodal_model:
+            hook(Site(module, "MultimodalGPTModel.__init__", uses=("visual",)), _note_model)
+            hook(Site(module, "MultimodalGPTModel.forward", uses=("_patch_word_embeddings",)), _forward)
+        for site in host.batch_loaders:
+            hook(site, _load_batch)
+        for site in host.collator_makers:
+            hook(site, lambda call: CastingCollator(call(), _tower_dtype))
 
 
-def _reason_to_stand_aside(model: Any) -> str | None:
-    towers = dict(model.visual.named_children())
-    if list(towers) != ["visual"] or type(towers["visual"]).__name__ not in TOWERS:
-        return f"unknown vision tower ({type(model.visual).__name__}), which runs as stock"
-    return hooks.option_in_use(model.config, hooks.FSDP)
+def _family(model: MultimodalModel) -> Family | None:
+    return families.of_towers({name: type(tower).__name__ for name, tower in model.visual.named_children()})
 
 
-def _note_model(stock: Callable[..., Any], model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-    stock(*args, **kwargs)
-    _takes_host_pixels.append(model.visual is None or not _reason_to_stand_aside(model))
-    _models.add(model)
+def _causes(model: MultimodalModel) -> list[Cause]:
+    is_known = model.visual is None or _family(model)
+    return [] if is_known else [support.UNKNOWN_TOWER.found(type(model.visual).__name__)]
 
 
-def _make_collator(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict[str, Any]) -> CastingCollator:
-    return CastingCollator(stock(*args, **kwargs), _tower_dtype)
+def _note_model(call: Call[MultimodalModel]) -> None:
+    call()
+    session.state(_Models).add(call.instance)
+
+
+def _takes_host_pixels() -> bool:
+    models = session.state(_Models)
+    return bool(models) and not any(standing.causes(PATCH, model.config, *_causes(model)) for model in models)
 
 
 def _tower_dtype() -> torch.dtype | None:
     """What every tower on this rank casts its pixels to. Later pipeline stages load them, and never read them."""
-    if not all(_takes_host_pixels):
+    if not _takes_host_pixels():
         return None
-    dtypes = {model.visual.visual.dtype for model in _models if model.visual is not None}
-    dtypes = dtypes or {model.config.params_dtype for model in _models}
+    models = session.state(_Models)
+    dtypes = {tower.dtype for model in models if model.visual is not None for tower in model.visual.children()}
+    dtypes = dtypes or {model.config.params_dtype for model in models}
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
-def _load_batch(stock: Callable[..., Any], _: None, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if not _takes_host_pixels or not all(_takes_host_pixels):
-        return stock(*args, **kwargs)
-    data = hooks.arguments(stock, args, kwargs)["data"]
-    pixels = {name: data.pop(name) for name in GRIDS if isinstance(data.get(name), Tensor)}
-    batch = stock(*args, **kwargs)
+def _load_batch(call: Call[None]) -> Any:
+    if not _takes_host_pixels():
+        return call()
+    data = call["data"]
+    pixels = {name: data.pop(name) for name in PIXEL_KEYS if isinstance(data.get(name), Tensor)}
+    batch = call()
     data.update(pixels)
     batch.update(pixels)
     return batch
 
 
-def _forward(stock: Callable[..., Any], model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if model.visual is None or hooks.stands_aside(PATCH, _reason_to_stand_aside(model)):
-        return stock(*args, **kwargs)
-    with hooks.shadow(model.visual, "get_inputs_embeds", partial(_embed, model.visual, model.visual.get_inputs_embeds)):
-        return stock(*args, **kwargs)
+def _forward(call: Call[MultimodalModel]) -> Any:
+    model = call.instance
+    if model.visual is None or not standing.applies(PATCH, model.config, *_causes(model)):
+        return call()
+    family = _family(model)
+    assert family is not None
+    with shadow(
+        model.visual, "get_inputs_embeds", partial(_embed, family, model.visual, model.visual.get_inputs_embeds)
+    ):
+        return call()
 
 
-def _embed(wrapper: Any, stock: Callable[..., Any], embeddings_BSD: Tensor, **batch: Any) -> Any:
-    pixels = {name: batch[name] for name in GRIDS if batch.get(name) is not None}
-    tower, device = Tower(wrapper.visual), embeddings_BSD.device
+def _embed(family: Family, wrapper: Any, stock: Callable[..., Any], embeddings_BSD: Tensor, **batch: Any) -> Any:
+    pixels = {name: batch[name] for name in family.grids if batch.get(name) is not None}
+    tower, device = Tower(getattr(wrapper, family.attribute)), embeddings_BSD.device
     if not pixels:
         return _embed_as_stock(tower, stock, embeddings_BSD, batch)
     handshake.verify()
-    frames = Frames(batch, wrapper.visual.config.spatial_merge_size)
+    frames = Frames(batch, family.grids, tower.module.config.spatial_merge_size)
     groups = frames.groups(tower.group_tokens, tower.sharing_ranks)
     if tower.trains and len(groups) == 1:
-        report.count(PATCH, 0)
+        account.count(PATCH, 0)
         on_device = {name: rows.to(device, non_blocking=True) for name, rows in pixels.items()}
         return _embed_as_stock(tower, stock, embeddings_BSD, batch | on_device)
-    report.count(PATCH, len(groups))
+    account.count(PATCH, len(groups))
     parts.remark_on_dropout(PATCH, tower.module)
 
     no_pixels = {name: torch.empty(len(rows), 0, device=device) for name, rows in pixels.items()}
-    with hooks.shadow(wrapper, "visual", _RowNumbers(wrapper.visual, frames.tokens)):
+    with shadow(wrapper, family.attribute, _RowNumbers(tower.module.dtype, frames.tokens, family.has_deepstack)):
         numbered = stock(torch.full((*embeddings_BSD.shape[:2], 1), -1, device=device), **batch | no_pixels)
     if not isinstance(numbered, dict):
         return tower.embed(embeddings_BSD, groups, Placement(numbered, None, frames.tokens))[0]
@@ -126,8 +131,8 @@ def _embed_as_stock(tower: Tower, stock: Callable[..., Any], embeddings_BSD: Ten
 class _RowNumbers:
     """A tower whose every feature is its own row number."""
 
-    def __init__(self, tower: Any, tokens: int) -> None:
-        self.dtype, self.tokens, self.has_deepstack = tower.dtype, tokens, type(tower).__name__ in DEEPSTACK_TOWERS
+    def __init__(self, dtype: torch.dtype, tokens: int, has_deepstack: bool) -> None:
+        self.dtype, self.tokens, self.has_deepstack = dtype, tokens, has_deepstack
 
     def __call__(self, pixels: Tensor, grid_thw: Tensor) -> Any:
         numbers = torch.arange(self.tokens, device=pixels.device)[:, None]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_memfix.patches.vision.frames import GRIDS
+from megatron_memfix.patches.vision.families import PIXEL_KEYS
 
 
 class CastingCollator:
@@ -31,7 +31,7 @@ class CastingCollator:
 def _collate_and_cast(collate: Callable[..., Any], dtype: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
     batch = collate(*args, **kwargs)
     if isinstance(batch, dict) and dtype in (torch.bfloat16, torch.float16):
-        for name in GRIDS:
+        for name in PIXEL_KEYS:
             if isinstance(pixels := batch.get(name), Tensor) and pixels.dtype == torch.float32:
                 batch[name] = pixels.to(dtype)
     return batch

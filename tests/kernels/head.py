@@ -1,12 +1,17 @@
 """A seeded head-and-loss problem, and its solution in plain torch."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_memfix.kernels import linear_cross_entropy as kernel
+from megatron_memfix.patches.common.gradient_sums import open_main_grad
 from tests.kernels.accuracy import assert_accurate, assert_accurate_loss
+
+linear_cross_entropy = partial(kernel.linear_cross_entropy, find_main_grad=open_main_grad)  # as the patch calls it
 
 
 @dataclass

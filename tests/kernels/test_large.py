@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from megatron_memfix.kernels import trust
-from megatron_memfix.kernels.linear_cross_entropy import linear_cross_entropy
 from megatron_memfix.kernels.permutation import build_row_map, permute, permute_probs, unpermute
 from tests.kernels.accuracy import assert_accurate, assert_accurate_loss
-from tests.kernels.head import Problem, like_megatrons_ddp
+from tests.kernels.head import Problem, like_megatrons_ddp, linear_cross_entropy
 
 
 def needs_gpu(gib):

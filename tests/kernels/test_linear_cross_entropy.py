@@ -5,9 +5,8 @@ import torch
 
 from megatron_memfix.kernels import weight_gradient
 from megatron_memfix.kernels.cross_entropy import softmax_gradient_, softmax_statistics
-from megatron_memfix.kernels.linear_cross_entropy import linear_cross_entropy
 from tests.kernels.accuracy import DTYPES, assert_accurate, laid_out, layout_for, relative_error
-from tests.kernels.head import Problem, like_megatrons_ddp
+from tests.kernels.head import Problem, like_megatrons_ddp, linear_cross_entropy
 
 # Tokens, hidden size, vocabulary, chunk, share labelled. The kernels' tile is 8,192 logits.
 EDGES = [(0, 8, 16, 4, 1), (9, 8, 33, 4, 0), (1, 1, 1, 1, 1), (6, 16, 8193, 4, 1), (5, 16, 16384, 9, 1)]

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from megatron_memfix.kernels import trust
-from megatron_memfix.kernels.linear_cross_entropy import linear_cross_entropy
 from megatron_memfix.kernels.permutation import build_row_map, permute, unpermute
-from tests.kernels.head import Problem, like_megatrons_ddp
+from tests.kernels.head import Problem, like_megatrons_ddp, linear_cross_entropy
 
 NAMES = ["row_map", "gather_rows", "scatter_rows", "softmax_statistics", "softmax_gradient", "weight_gradient"]
 

@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_memfix.kernels import trust
-from megatron_memfix.kernels.linear_cross_entropy import linear_cross_entropy
-from tests.kernels.head import Problem, like_megatrons_ddp
+from tests.kernels.head import Problem, like_megatrons_ddp, linear_cross_entropy
 
 RANKS, TOKENS, VOCABULARY = 3, 24, 42
 UNLABELLED = {"scattered": slice(0), "first rank": slice(12), "last rank": slice(12, None), "all": slice(None)}

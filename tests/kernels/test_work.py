@@ -9,9 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_memfix.kernels import cross_entropy, row_map, rows, weight_gradient
-from megatron_memfix.kernels.linear_cross_entropy import linear_cross_entropy
 from megatron_memfix.kernels.permutation import build_row_map, permute, permute_probs, unpermute
-from tests.kernels.head import Problem, like_megatrons_ddp
+from tests.kernels.head import Problem, like_megatrons_ddp, linear_cross_entropy
 
 WIDTH, VOCABULARY = 8, 500
 

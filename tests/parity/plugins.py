@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from megatron_memfix.rules import policy
 from megatron_memfix.tools.parity.hooks import wrap
 from megatron_memfix.tools.parity.worker import TRAINER
 
@@ -54,10 +55,9 @@ def all_tokens_to_first_rank():
 
 def restless_budget():
     """Free memory differs between ranks, and at every look."""
-    from megatron_memfix.rules import sizing
     from megatron_memfix.runtime import budget
 
-    sizing.SMALLEST_TILE_ROWS = 48
+    policy.SMALLEST_TILE_ROWS = 48
     levels = itertools.cycle((0, 9e5, 1e12, 1.2e6, 6e5, 2e6, 1e12)[int(os.environ["RANK"]) :])
     budget.headroom = lambda: next(levels)
 
@@ -73,9 +73,9 @@ def without_token_types():
 
 
 def unknown_tower():
-    from megatron_memfix.patches.vision import patch as vision
+    from megatron_memfix.patches.vision import families
 
-    vision.TOWERS = ()
+    families.FAMILIES = ()
 
 
 def doubled_gradient():
@@ -88,3 +88,14 @@ def doubled_gradient():
 
 def no_apex():
     sys.modules["apex"] = None
+
+
+def never_first_microbatch():
+    """A fused layer overwrites `main_grad` in its very first call, so stock loses a second call's gradient."""
+
+    def clear(trainer):
+        for module in (module for model in trainer.unwrapped_models for module in model.modules()):
+            if hasattr(module, "is_first_microbatch"):
+                module.disable_parameter_transpose_cache = True
+
+    before_training(clear)

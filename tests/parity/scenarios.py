@@ -41,10 +41,10 @@ class Scenario:
     check: Callable = lambda patched: None
 
 
-def reason_holds(patch, text):
+def reason_holds(patch, *texts):
     def check(patched):
         row = compare.summary(patched)["patches"][patch]
-        assert row["state"] == "skipped" and text in row["reason"]
+        assert row["state"] == "skipped" and all(text in row["reason"] for text in texts)
 
     return check
 
@@ -171,13 +171,19 @@ SCENARIOS = {
         "text",
         f"{DENSE} unpermute dispatcher_leak",
         FULL | TP2 | {"sequence_parallel": True, "expert_tensor_parallel_size": 2, "moe_expert_capacity_factor": 1.0},
-        check=reason_holds("moe_tiles", "--expert_tensor_parallel_size 1"),
+        check=reason_holds("moe_tiles", "expert_tensor_parallel_size", "moe_expert_capacity_factor"),
     ),
     "qwen2_5_vl": Scenario("qwen2_5_vl", "mixed", f"{DENSE} vision", TP2 | {"freeze_aligner": False}),
     "qwen3_5_mtp": Scenario("qwen3_5", "images", VISION_MOE, FULL | EP2 | MTP | {"padding_free": False}),
     "qwen3_next_mtp": Scenario("qwen3_next", "text", MOE, FULL | EP2 | MTP | {"padding_free": False}),
     "shared_mtp_fused": Scenario("qwen3_next", "text", MOE, SHARED_MTP),
-    "shared_mtp_no_recompute": Scenario("qwen3_next", "text", "cross_entropy moe_tiles", SHARED_MTP | NO_RECOMPUTE),
+    "shared_mtp_no_recompute": Scenario(
+        "qwen3_next",
+        "text",
+        "cross_entropy moe_tiles",
+        SHARED_MTP | NO_RECOMPUTE,
+        both=(plugins.never_first_microbatch,),
+    ),
     "glm4_5v": Scenario("glm4_5v", "images", VISION_MOE, EP2 | TOWER, both=(plugins.without_token_types,)),
     "deepseek_v3": Scenario("deepseek_v3", "text", MOE, FULL | EP2),
     "unknown_tower": Scenario(
@@ -256,6 +262,8 @@ def assert_took_effect(flags, folder):
     wanted = {name: value for name, value in wanted.items() if value not in (None, "none") and name != "torch_dtype"}
     if flags.get("packing") or (flags.get("padding_free") and flags.get("micro_batch_size", 1) > 1):
         wanted["packed"] = True
+    if flags.get("mtp_shared_weights"):  # One layer then runs several times.
+        wanted |= {"mtp_num_layers": 1, "mtp_unroll_steps": flags["mtp_num_layers"]}
     if "fp8_format" in flags:
         wanted["fp8"] = True
     found = effects.read(folder)

@@ -104,7 +104,7 @@ def stock(job, tmp_path_factory):
     [
         (pinning_fails_later, "could be pinned (CUDA error: out of memory)", 1),
         (host_fills_up, "the host has too little memory available", 1),
-        (kernel_is_wrong, "the gather_rows kernel failed", 2),
+        (kernel_is_wrong, "a plain-torch reference runs, since gather_rows failed", 2),
         (report_is_unwritable, "Training goes on without it", 1),
     ],
 )

@@ -12,7 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megatron_memfix.rules import settings
+from megatron_memfix.patches import PATCH_NAMES
+from megatron_memfix.runtime import pinned
 from megatron_memfix.tools.parity import compare, effects, runs, tiny_data
 from megatron_memfix.tools.parity.hooks import wrap
 from megatron_memfix.tools.parity.runs import TWO_RANK_MOE, Run
@@ -88,9 +89,9 @@ def record_pinned():
     def train_step(stock, trainer, args, kwargs):
         with (Path(trainer.args.output_dir) / f"pinned-rank{os.environ['RANK']}.jsonl").open("a") as lines:
             pages = {
-                "pinned": offload.pool.pinned_bytes,
-                "free": len(offload.pool.free),
-                "queued": len(offload._staying),
+                "pinned": pinned.pool().pinned_bytes,
+                "free": len(pinned.pool().free),
+                "queued": len(offload.queue().staying),
             }
             print(json.dumps(pages), file=lines)
         return stock(*args, **kwargs)
@@ -219,6 +220,6 @@ def test_demo(tmp_path):
 @pytest.mark.extended
 def test_doctor(tmp_path):
     printed = memfix("doctor", tmp_path=tmp_path)
-    assert len(re.findall(r"^ok ", printed, re.MULTILINE)) == 4 + len(settings.PATCH_NAMES)
+    assert len(re.findall(r"^ok ", printed, re.MULTILINE)) == 6 + len(PATCH_NAMES)
     for dtype in ("fp32", "bf16 (packing, fused loss, fused accumulation)"):
         assert f"{dtype} on the CPU with Transformer Engine {engine.release()} on stand-in kernels. Same" in printed

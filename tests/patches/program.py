@@ -4,7 +4,9 @@ import torch
 import torch.distributed as dist
 
 import megatron_memfix
+from megatron_memfix.patches import PATCH_NAMES
 from megatron_memfix.rules import settings
+from megatron_memfix.runtime.session import session
 
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
@@ -39,7 +41,7 @@ def build(vocabulary=64, layers=2, **options):
 
 
 def use(*patches, **chosen):
-    settings.current = settings.Settings(skip=frozenset(settings.PATCH_NAMES) - set(patches), **chosen)
+    session.settings = settings.Settings(skip=frozenset(PATCH_NAMES) - set(patches), **chosen)
 
 
 def step(model, tokens=48):

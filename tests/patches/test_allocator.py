@@ -10,10 +10,10 @@ import torch
 from torch.torch_version import TorchVersion
 
 import megatron_memfix
-from megatron_memfix.patches.allocator import expandable_segments
 from megatron_memfix.patches.allocator.patch import AVOID_RECORD_STREAMS
+from megatron_memfix.patches.hosts import swift
 from megatron_memfix.rules import settings
-from megatron_memfix.runtime import report
+from megatron_memfix.runtime import account, report
 from tests.parity import warm
 from tests.patches.program import build, step
 
@@ -91,16 +91,8 @@ def memory_pool():
         torch.cuda.MemPool()
 
 
-def graphs():
-    expandable_segments.check_model(SimpleNamespace(cuda_graph_impl="local"))
-
-
-def deepep():
-    expandable_segments.check_model(SimpleNamespace(moe_token_dispatcher_type="flex"))
-
-
 def colocated_rollout():
-    expandable_segments.check_trainer(SimpleNamespace(use_vllm=True, vllm_mode="colocate"))
+    swift.take_arguments(SimpleNamespace(use_vllm=True, vllm_mode="colocate"))
 
 
 @pytest.mark.parametrize(
@@ -109,13 +101,11 @@ def colocated_rollout():
         (skipped, "named in MEGATRON_MEMFIX_SKIP"),
         (variable_set, "keeps your settings (PYTORCH_ALLOC_CONF=max_split_size_mb:512)"),
         (set_at_run_time, "keeps your settings (max_split_size_mb:512)"),
-        (other_backend, "the pluggable allocator"),
+        (other_backend, "lacks them (pluggable)"),
         (registered_segments, "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"),
-        (vllm_loaded, "vllm loaded"),
+        (vllm_loaded, "vllm is loaded"),
         (persistent_save_worker, "CUDA IPC"),
         (memory_pool, "nccl_ub"),
-        (graphs, "CUDA graphs"),
-        (deepep, "DeepEP"),
         (colocated_rollout, "colocated vLLM"),
     ],
 )
@@ -126,7 +116,7 @@ def test_the_settings_are_left_alone_and_the_report_says_why(cause, said):
 
 def rollout_server():
     vllm_loaded()
-    expandable_segments.check_trainer(SimpleNamespace(use_vllm=True, vllm_mode="server"))
+    swift.take_arguments(SimpleNamespace(use_vllm=True, vllm_mode="server"))
 
 
 def test_a_rollout_server_is_no_obstacle():
@@ -161,7 +151,7 @@ def _record_streams(version, variables, groups_first):
     if groups_first:
         parallel_state.initialize_model_parallel()
     megatron_memfix.enable()
-    return os.environ.get(AVOID_RECORD_STREAMS), " ".join(report.account.remarks["allocator"])
+    return os.environ.get(AVOID_RECORD_STREAMS), " ".join(account.own().remarks.get("allocator", ()))
 
 
 @pytest.mark.parametrize(

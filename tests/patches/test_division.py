@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from megatron_memfix.patches.moe_tiles.schedule import merge_blocks
+from megatron_memfix.patches.vision.families import FAMILIES
 from megatron_memfix.patches.vision.frames import Frames
+
+GRIDS = FAMILIES[0].grids
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -32,7 +35,7 @@ def test_groups_hold_every_frame_once_and_in_order(seed):
         count = int(grid.prod(1).sum())
         batch |= {grids: grid, pixels: torch.arange(rows, rows := rows + count).float()[:, None]}
     ranks, limit = rng.choice((1, 2, 8)), rng.randint(1, 30)
-    groups = Frames(batch, merge_size=2).groups(limit, ranks)
+    groups = Frames(batch, GRIDS, merge_size=2).groups(limit, ranks)
     assert len(groups) % ranks == 0 and max(group.tokens for group in groups) <= limit + 8
     filled = [group for group in groups if group.clips]
     loaded = [group.load(torch.device("cpu"), torch.float32) for group in filled]
@@ -43,4 +46,4 @@ def test_groups_hold_every_frame_once_and_in_order(seed):
 
 def test_a_grid_that_does_not_match_its_pixels_is_named():
     with pytest.raises(ValueError, match="image_grid_thw describes 4 patches, but pixel_values holds 8"):
-        Frames({"pixel_values": torch.zeros(8, 1), "image_grid_thw": torch.tensor([[1, 2, 2]])}, 2)
+        Frames({"pixel_values": torch.zeros(8, 1), "image_grid_thw": torch.tensor([[1, 2, 2]])}, GRIDS, 2)

@@ -7,7 +7,7 @@ import pytest
 
 from megatron_memfix.rules import settings
 from megatron_memfix.rules.sizing import GIB, PAGE_BYTES
-from megatron_memfix.runtime import budget, host_memory, offload, report
+from megatron_memfix.runtime import budget, host_memory, pinned
 
 NO_V1_LIMIT = 9223372036854771712
 
@@ -76,12 +76,12 @@ def test_limit_and_available(name, node):
 def test_pinning_stops_while_the_host_is_short_and_resumes_after(host_gib, node, monkeypatch):
     monkeypatch.setattr(settings, "current", settings.Settings(host_gib=host_gib))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    pool = offload.PinnedPool()
+    pool = pinned.PinnedPool()
     monkeypatch.setattr(pool, "_pin_page", object)
     # Beyond the reserve of 5 GiB, each of the eight ranks has one page.
     node("0::/\n", V2, {"memory.max": 100 * GIB, "memory.current": 95 * GIB - 8 * PAGE_BYTES})
     assert len(pool.take(PAGE_BYTES)) == 1
-    with pytest.raises(offload.HostFull, match="too little memory available"):
+    with pytest.raises(pinned.HostFull, match="too little memory available"):
         pool.take(2 * PAGE_BYTES)
     node("0::/\n", V2, {"memory.current": 90 * GIB})
     assert len(pool.take(2 * PAGE_BYTES)) == 2
@@ -91,4 +91,4 @@ def test_pinning_stops_while_the_host_is_short_and_resumes_after(host_gib, node,
 def test_ranks_per_node(torchrun, srun, ranks, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", torchrun)
     monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", srun)
-    assert report.ranks_per_node() == ranks
+    assert host_memory.ranks_per_node() == ranks

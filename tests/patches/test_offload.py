@@ -11,12 +11,13 @@ import wrapt
 
 from megatron_memfix.rules import settings
 from megatron_memfix.rules.sizing import PAGE_BYTES
-from megatron_memfix.runtime import budget, offload
+from megatron_memfix.runtime import budget, offload, pinned
+from megatron_memfix.runtime.session import session
 
 
 def _round_trips(device, rows, stall):
     """Views of one storage, over several pages, through layers that reuse each other's memory."""
-    settings.current = settings.Settings(gpu_gib=0)
+    session.settings = settings.Settings(gpu_gib=0)
     start = torch.randn(rows, 1031, device=device, requires_grad=True)
     gradients = []
     for offloaded in (False, True, True):
@@ -32,19 +33,19 @@ def _round_trips(device, rows, stall):
             x.register_hook(lambda _: stall())
         del doubled
         gradients.append(torch.autograd.grad(x.sum(), start)[0])
-    settings.current = settings.Settings()
+    session.settings = settings.Settings()
     assert torch.equal(gradients[0], gradients[1]) and torch.equal(gradients[0], gradients[2])
     del x, left, right
     gc.collect()
-    assert offload.pool.pinned_bytes == len(offload.pool.free) * PAGE_BYTES
-    return offload.pool.pinned_bytes
+    assert pinned.pool().pinned_bytes == len(pinned.pool().free) * PAGE_BYTES
+    return pinned.pool().pinned_bytes
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("slow_stream", ["main", "side"])
 def test_bit_exact_when_one_stream_lags(slow_stream):
     def stall():
-        with torch.cuda.stream(offload._side_stream()) if slow_stream == "side" else contextlib.nullcontext():
+        with torch.cuda.stream(offload.queue().side_stream) if slow_stream == "side" else contextlib.nullcontext():
             torch.cuda._sleep(50_000_000)
 
     assert _round_trips("cuda", 20_000, stall) > 0
@@ -86,7 +87,7 @@ def _one_forward_one_backward(in_flight, micro_batches, capacity, turn=1):
     copies, late, peak = [], [], [0]
 
     def held():
-        buffers = [buffer for group in offload._groups for buffer in group.buffers.values()]
+        buffers = [buffer for group in offload.queue().bundles for buffer in group.buffers.values()]
         return sum(buffer.bytes is not None for buffer in buffers)
 
     def copy(stock, buffer, args, kwargs):
@@ -99,7 +100,7 @@ def _one_forward_one_backward(in_flight, micro_batches, capacity, turn=1):
         return stock(*args, **kwargs)
 
     wrapt.wrap_function_wrapper(offload.Buffer, "_copy", copy)
-    wrapt.wrap_function_wrapper(offload.Group, "unpack", unpack)
+    wrapt.wrap_function_wrapper(offload.Bundle, "unpack", unpack)
     budget.headroom = lambda: (capacity - held()) * TENSOR_BYTES
     budget.card_headroom = lambda: -math.inf  # so that what leaves is freed at once
     flying = collections.deque()
@@ -142,19 +143,19 @@ def _pinned_after(event, spare_bytes):
     from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 
     import megatron_memfix
-    from megatron_memfix.patches.room import host
+    from megatron_memfix.patches.common import events
     from megatron_memfix.runtime import budget
 
     megatron_memfix.enable()
-    in_use = offload.pool.take(PAGE_BYTES)
-    offload.pool.free += offload.pool.take(2 * PAGE_BYTES)
+    in_use = pinned.pool().take(PAGE_BYTES)
+    pinned.pool().free += pinned.pool().take(2 * PAGE_BYTES)
     budget.spare_host_bytes, torch.cuda.memory_allocated = lambda: spare_bytes, lambda: 100
     if event == "save":
-        host._before_save(lambda: None, None, (), {})
+        events.emit(events.Event.SAVE)
     else:
         adam = dict.fromkeys(("cpu_optimizer_cls", "gpu_optimizer_cls"), torch.optim.AdamW)
         HybridDeviceOptimizer([{"params": []}], **adam).step()
-    return offload.pool.pinned_bytes // PAGE_BYTES - len(in_use)
+    return pinned.pool().pinned_bytes // PAGE_BYTES - len(in_use)
 
 
 @pytest.mark.slow

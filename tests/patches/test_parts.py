@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_memfix.rules import settings
-from megatron_memfix.runtime import report
+from megatron_memfix.patches import PATCH_NAMES
+from megatron_memfix.runtime import account
 from tests.parity import warm
 from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
 
 pytestmark = pytest.mark.slow
-EVERY = settings.PATCH_NAMES
+EVERY = PATCH_NAMES
 DATA_PARALLEL = {"expert_model_parallel_size": 1}
 FUSED = {"gradient_accumulation_fusion": True}
 BF16 = {"params_dtype": torch.bfloat16, "bf16": True}
@@ -37,7 +37,7 @@ def stock_and_tiled(options, run):
         model = build(**options)
         use(*patches, chunk_tokens=16)
         results.append(run(model))
-    assert report.account.calls["moe_tiles"] >= 3
+    assert account.own().calls["moe_tiles"] >= 3
     assert_same(results[1], results[0])
 
 
@@ -207,7 +207,7 @@ def _with_a_checkpoint_that_frees_its_inputs():
         with DelayedCopies() if patches else contextlib.nullcontext():
             results.append(step(model))
     assert_same(results[1], results[0])
-    assert len(closures) == 8 and all(closures) and report.account.calls["checkpoint_offload"]
+    assert len(closures) == 8 and all(closures) and account.own().calls["checkpoint_offload"]
 
 
 def test_a_checkpoint_shows_its_closure_and_may_free_an_offloaded_input():

@@ -6,13 +6,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megatron_memfix.patches import PATCH_NAMES
 from megatron_memfix.rules import settings
-from megatron_memfix.runtime import report
+from megatron_memfix.runtime import account, report
 from tests.parity import warm
 from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
 
 pytestmark = pytest.mark.slow
-EVERY = settings.PATCH_NAMES
+EVERY = PATCH_NAMES
 
 
 def _compare(options, chosen):
@@ -120,7 +121,7 @@ def test_expert_passes_and_all_to_alls(patches, chosen, options, passes, exchang
 
 
 def _dropout_over_tiles(options):
-    from megatron_memfix.patches.moe_tiles import patch as moe_tiles
+    from megatron_memfix.patches.common import parts
 
     model = build(hidden_dropout=0.1, **options)
     for layer in model.decoder.layers:
@@ -132,10 +133,10 @@ def _dropout_over_tiles(options):
     actual = step(model)
     assert not torch.allclose(stock["losses"], actual["losses"], atol=1e-3)
     model.config.recompute_granularity = None
-    moe_tiles._run = lambda layer, tiling, *inputs: moe_tiles._Tiles(layer.experts, tiling).forward(*inputs)[0]
+    parts.run = lambda experts, inputs, _: experts.forward(*inputs)[0]
     use("moe_tiles", chunk_tokens=16)
     assert_same(actual, step(model))
-    return report.account.remarks["moe_tiles"]
+    return account.own().remarks["moe_tiles"]
 
 
 @pytest.mark.parametrize("options", [{}, FULL_RECOMPUTE, FULL_RECOMPUTE | {"recompute_num_layers": 2}])
@@ -187,4 +188,4 @@ def _with_subclassed_hidden_states():
 
 def test_a_tensor_subclass_stays_on_the_device():
     patch = warm.call(_with_subclassed_hidden_states)[0]["patches"]["checkpoint_offload"]
-    assert patch["calls"] == 1 and "a Tagged, not a plain tensor" in patch["reason"]
+    assert patch["calls"] == 1 and "tensor subclass (Tagged)" in patch["reason"]

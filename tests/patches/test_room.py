@@ -7,13 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_memfix.rules import settings, sizing
-from megatron_memfix.runtime import offload, report
+from megatron_memfix.patches import PATCH_NAMES
+from megatron_memfix.rules import policy, sizing
+from megatron_memfix.runtime import account, offload, report
 from tests.parity import warm
 from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
 
 pytestmark = pytest.mark.slow
-EVERY = settings.PATCH_NAMES
+EVERY = PATCH_NAMES
 DENSE = FULL_RECOMPUTE | {"num_moe_experts": None, "moe_ffn_hidden_size": None, "moe_grouped_gemm": False}
 TOKENS, VOCABULARY = 256, 4096
 
@@ -67,12 +68,13 @@ def test_a_stock_head_gets_room_for_its_logits(cause):
 
 
 def _heads_with_room(stock_calls):
-    from megatron_memfix.patches import cross_entropy
+    from megatron_memfix.patches.room import heads
 
     model = build(vocabulary=VOCABULARY, **DENSE)
     use(*EVERY)
-    cross_entropy._stock_mtp_heads = lambda *_: stock_calls
-    sizing.LOSS_CHUNK_BYTES = 2**16
+    deferring = heads.deferring
+    heads.deferring = lambda head, _: deferring(head, stock_calls)
+    policy.LOSS_CHUNK_BYTES = 2**16
     with _metered() as (_, asked):
         step(model, TOKENS)
     return sum(size > 3 * TOKENS * VOCABULARY * 4 for size in asked)
@@ -170,16 +172,16 @@ def test_an_unknown_layer_that_needs_little_loses_its_margin():
 
 def _ranks_measure_differently():
     model = build(**FULL_RECOMPUTE)
-    sizing.SMALLEST_TILE_ROWS = 16
+    policy.SMALLEST_TILE_ROWS = 16
     use()
     expected, tiles = step(model), []
     _make_unknown(model, 64 * sizing.MIB if dist.get_rank() else 4)
     use(*EVERY, gpu_gib=32 / 1024)
     with _metered():
         for _ in range(2):
-            report.account.calls.clear()
+            account.own().calls.clear()
             assert_same(step(model), expected)
-            tiles.append(report.account.calls["moe_tiles"])
+            tiles.append(account.own().calls["moe_tiles"])
     return tiles
 
 

@@ -14,7 +14,7 @@ SAID = {
         "140 frames make 8,400 to 10,080 tokens",
         "--vit_gradient_checkpointing false ends that",
     ],
-    "qwq_32b_full.sh": ["on one GPU in fp32: 122 GiB", "a pipeline of 4 stages could hang", "cu_seqlens_q == None"],
+    "qwq_32b_full.sh": ["on one GPU in fp32: 122 GiB", "4 or more stages could hang", "cu_seqlens_q == None"],
     "qwen3_next_80b_pt.sh": [
         "EP 16 x ETP 2 leaves the experts' optimizer state unsharded",
         "samples x longest sample",

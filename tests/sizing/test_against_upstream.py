@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.plan_accuracy import EP, FULL, LORA, read_job
-from megatron_memfix.rules import settings, sizing
+from megatron_memfix.rules import policy, settings
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools.job.flags import to_words
 from megatron_memfix.tools.parity import runs
@@ -55,6 +55,6 @@ def test_linear_attention_traces_within_its_budget():
     text["layer_types"] = text["layer_types"][:8]
     job = replace(job, config=job.config | {"text_config": text}, env={settings.GPU_GIB: "70"})
     (traced,) = trace.run_side(job, patched=True)
-    assert traced.peak <= sizing.usable_bytes(70 * GIB, overhead.outside_torch_gib(job) * GIB)
+    assert traced.peak <= policy.usable_bytes(70 * GIB, overhead.outside_torch_gib(job) * GIB)
     planned = memory.estimate(job, architecture.read(job.config), patched=True)
     assert planned.peak_gib == pytest.approx(traced.peak / GIB, rel=0.05)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.plan_accuracy import CP, EP, FULL, LORA, TP, read_job
-from megatron_memfix.rules import sizing
+from megatron_memfix.rules import policy, sizing
 from megatron_memfix.rules.sizing import GIB, Measurement
 from megatron_memfix.tools.job.model_config import BUNDLED
 from megatron_memfix.tools.plan import architecture, memory
@@ -49,7 +49,7 @@ def test_the_budget_is_at_least_the_plan(model):
             budgeted = sizing.layer_bytes(shape, tokens, layer.job.flag("micro_batch_size"))
             assert budgeted >= layer.worst(0).total, flags
             assert budgeted + sizing.tile_bytes(shape, int(layer.rows)) >= layer.worst(layer.rows).total, flags
-            assert budgeted + sizing.least_expert_bytes(shape, tokens, tiled=False) >= layer.worst().total, flags
+            assert policy.room_before_layer(shape, tokens, budgeted, set(), 1) >= layer.worst().total, flags
 
 
 @pytest.mark.parametrize("model", [model for model in MODELS if model != "GLM-5"])  # a plan omits DSA's saved scores

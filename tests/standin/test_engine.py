@@ -135,18 +135,19 @@ def test_fp8_gemms_have_the_error_of_three_mantissa_bits(recipe):
 
 IMITATED = """
 import torch.distributed as dist
-from megatron_memfix import settings, standin
-from megatron_memfix.standin import engine
+from megatron_memfix.tools import standin
+from megatron_memfix.tools.standin import engine
 
 engine.release = lambda: None
 standin.install()
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+from megatron_memfix.patches import PATCH_NAMES
 from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
 
 model = build(moe_permute_fusion=True, **FULL_RECOMPUTE)
 use()
 expected = step(model)
-use(*settings.PATCH_NAMES, gpu_gib=0, chunk_tokens=16)
+use(*PATCH_NAMES, gpu_gib=0, chunk_tokens=16)
 assert_same(step(model), expected)
 print(type(model.decoder.layers[0].mlp.experts.linear_fc1).__mro__)
 """

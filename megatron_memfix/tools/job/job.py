@@ -1,8 +1,12 @@
 """A training job: its flags, its model and its cluster."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+from megatron_memfix.patches import PATCH_NAMES
+from megatron_memfix.rules.settings import Settings
+from megatron_memfix.rules.settings import read as read_settings
 from megatron_memfix.tools.job.flags import Flags, to_words
 from megatron_memfix.tools.job.launch import Launch, readable
 from megatron_memfix.tools.job.releases import NEWEST, Version, known_flags
@@ -31,6 +35,11 @@ class Job:
     @property
     def version(self) -> Version:
         return self.swift_version or NEWEST
+
+    @cached_property
+    def settings(self) -> Settings:
+        """From the MEGATRON_MEMFIX variables that the job exports."""
+        return read_settings(PATCH_NAMES, self.env)
 
     @property
     def nodes(self) -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from megatron_memfix.patches.common.hooks import arguments, shadow
-from megatron_memfix.tools.parity.hooks import wrap
+from megatron_memfix.patches.common.objects import shadow
+from megatron_memfix.tools.parity.hooks import arguments, wrap
 
 INITIALIZE = "megatron.training.initialize"
 

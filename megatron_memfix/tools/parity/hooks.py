@@ -1,5 +1,6 @@
 """Wraps an upstream function without importing it early."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,3 +9,8 @@ import wrapt
 
 def wrap(module: str, target: str, wrapper: Callable[..., Any]) -> None:
     wrapt.register_post_import_hook(lambda found: wrapt.wrap_function_wrapper(found, target, wrapper), module)
+
+
+def arguments(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name, without the defaults."""
+    return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs

@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 
-from megatron_memfix.patches.common.hooks import arguments
 from megatron_memfix.tools import standin
 from megatron_memfix.tools.parity import earlier_swift
 from megatron_memfix.tools.parity.effects import Effects
-from megatron_memfix.tools.parity.hooks import wrap
+from megatron_memfix.tools.parity.hooks import arguments, wrap
 from megatron_memfix.tools.parity.runs import RUN_FILE, Run, swift_version
 
 TRAINER = "swift.megatron.trainers.base"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from megatron_memfix.patches.vision import families
 from megatron_memfix.rules.errors import InputError
 from megatron_memfix.rules.sizing import AttentionShape
 from megatron_memfix.tools.job.model_config import text_config
@@ -78,6 +79,10 @@ class Architecture:
     @property
     def has_plain_layers(self) -> bool:
         return self.is_known and self.model_type not in OWN_LAYER_TYPES
+
+    @property
+    def has_own_moe_layer(self) -> bool:
+        return self.model_type.startswith("gemma4")
 
     @property
     def has_linear_attention(self) -> bool:
@@ -231,5 +236,5 @@ def _tower(vision: _Config, model_type: str, text_hidden: int) -> TowerShape:
         deepstack=deepstack,
         block_parameters=depth * hidden * (4 * hidden + (2 + gated) * width),
         aligner_parameters=aligner,
-        grouped=model_type.startswith(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm4v")),
+        grouped=families.of_model_type(model_type) is not None,
     )

@@ -4,11 +4,13 @@ import difflib
 import re
 from collections.abc import Iterator
 
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.signs import Cause
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.job import flags as megatron_flags
 from megatron_memfix.tools.job.releases import NEGATED, NEWEST, OLDEST, RENAMED, known_flags, show
-from megatron_memfix.tools.plan import layout, limits, loaders, memory
+from megatron_memfix.tools.plan import layout, limits, loaders, memory, standing
 from megatron_memfix.tools.plan.architecture import Architecture
 from megatron_memfix.tools.plan.layer_memory import REPADDED_PACKS, repads_packs
 from megatron_memfix.tools.plan.layout import OWN_ETP_SINCE, Layout
@@ -47,9 +49,19 @@ def _model(job: Job, model: Architecture) -> Iterator[Finding]:
         yield Finding(
             "warning", "A pipeline layout string is planned as an even split.", "Confirm with `memfix trace`."
         )
-    if causes := memory.standing_aside(job, model):
-        message = "Left to stock: " + ", ".join(f"{patch} ({cause})" for patch, cause in causes.items()) + "."
-        yield Finding("info", message, "Remove the cause, where you can, to save more.")
+    yield from left_to_stock(standing.causes(job, model))
+    if skipped := job.settings.skip:
+        message = f"{settings.SKIP} leaves out {', '.join(sorted(skipped))}."
+        yield Finding("info", message, "Unset it to save more.")
+
+
+def left_to_stock(causes: dict[str, list[Cause]]) -> Iterator[Finding]:
+    """One finding per cause, with all the patches that it stops."""
+    for cause in dict.fromkeys(cause for each in causes.values() for cause in each):
+        patches = ", ".join(patch for patch in causes if cause in causes[patch])
+        yield Finding(
+            "info", f"Left to stock with {cause}: {patches}.", "Remove the cause, where you can, to save more."
+        )
 
 
 def _flag_names(job: Job, model: Architecture) -> Iterator[Finding]:
@@ -132,11 +144,11 @@ def _script(job: Job, model: Architecture) -> Iterator[Finding]:
 
 def _old_releases(job: Job, model: Architecture) -> Iterator[Finding]:
     split = Layout.of(job)
-    if split.pp == 4 and job.may_predate((3, 5)):
+    if split.pp >= 4 and job.may_predate((3, 5)):
         yield Finding(
-            "warning", "Before swift 3.5, a pipeline of 4 stages could hang before its first step.", "Upgrade."
+            "warning", "Before swift 3.5, a pipeline of 4 or more stages could hang before its first step.", "Upgrade."
         )
-    if job.may_predate((3, 4)):
+    if job.flag("packing") and job.may_predate((3, 4)):
         message = "An assertion on `cu_seqlens_q == None` under packing comes from a March 2025 snapshot of Megatron."
         yield Finding("info", message, "Use the Megatron release that swift pins.")
     if model.experts and split.tp > 1 and layout.FLAGS["etp"] not in job.flags and job.may_predate(OWN_ETP_SINCE):

@@ -6,7 +6,7 @@ Each count is of the tensors that a trace shows alive at that moment.
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from megatron_memfix.rules import sizing
+from megatron_memfix.rules import policy, sizing
 from megatron_memfix.rules.sizing import LayerShape, total
 from megatron_memfix.rules.sizing.attention import DELTA_RULE_CHUNK
 from megatron_memfix.rules.sizing.tensors import FP32_BYTES, LORA_OUTPUTS, MASK_BYTES
@@ -63,7 +63,7 @@ class LayerMemory:
         self.recomputed = job.flag("recompute_modules") if job.flag("recompute_granularity") == "selective" else []
         self.sent_rows = self.tokens * model.top_k * layer.is_moe
         local = max(model.experts / layout.ep, 1)
-        most_skew = min(model.top_k, local) * layout.ep / max(model.top_k, 1)
+        most_skew = policy.largest_skew(model.experts, local, model.top_k)
         skew = min(job.skew, max(most_skew, 1), max(job.flag("moe_expert_capacity_factor") or job.skew, 1))
         self.rows = self.sent_rows * skew * layout.etp
         self.sorts = local > 1

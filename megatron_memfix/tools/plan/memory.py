@@ -5,45 +5,27 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
 
-from megatron_memfix.rules import settings, sizing
+from megatron_memfix.rules import policy, sizing, support
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.rules.sizing.logits import Loss
 from megatron_memfix.rules.sizing.tensors import FP32_BYTES
 from megatron_memfix.tools.job import Job
-from megatron_memfix.tools.plan import overhead, vision_memory
+from megatron_memfix.tools.plan import overhead, standing, vision_memory
 from megatron_memfix.tools.plan.architecture import Architecture
 from megatron_memfix.tools.plan.layer_memory import LayerMemory, Use, largest
 from megatron_memfix.tools.plan.layout import Layout, stage_sizes
 from megatron_memfix.tools.plan.result import Memory
 from megatron_memfix.tools.plan.state import State, Tuning, parameters, shard_vocabulary
 
-# Bytes a logit at the loss's worst moment. Compiled, the fused loss edits a copy of its fp32 softmax.
+# Bytes per logit at the loss's worst moment. Compiled, the fused loss edits a copy of its fp32 softmax.
 LOGIT_BYTES = {"native": 10, "te": 2, "unfused": 6}
 Terms = dict[str, float]
-
-
-def standing_aside(job: Job, model: Architecture) -> dict[str, str]:
-    """The patches that this job's flags leave to stock, each with the cause."""
-    causes = dict.fromkeys(settings.read(job.env).skip, settings.SKIP)
-    if job.flag("fp8_format"):
-        causes |= dict.fromkeys(("moe_tiles", "moe_offload", "checkpoint_offload"), "FP8")
-    if model.experts and Layout.of(job).etp > 1:
-        causes["moe_tiles"] = "expert tensor parallelism"
-    if job.flag("moe_expert_capacity_factor"):
-        causes["moe_tiles"] = "--moe_expert_capacity_factor"
-    if job.flag("moe_token_dispatcher_type") != "alltoall" or job.flag("moe_enable_deepep"):
-        causes["moe_tiles"] = "a dispatcher other than alltoall"
-    if model.capped_logits:
-        causes |= {"cross_entropy": "soft-capped logits"} | {"moe_tiles": "the model's own MoE layer"}
-    if model.tower and not model.tower.grouped:
-        causes["vision"] = "this vision tower"
-    return {name: cause for name, cause in causes.items() if model.experts or not name.startswith("moe")}
 
 
 def estimate(job: Job, model: Architecture, patched: bool, saving_all: bool = False) -> Memory:
     """For the worst rank. `saving_all` is MEGATRON_MEMFIX_GPU_GIB=0."""
     layout = Layout.of(job)
-    active = set(settings.PATCH_NAMES) - set(standing_aside(job, model)) if patched else set()
+    active = standing.active(job, model) if patched else frozenset()
     sizes = stage_sizes(job, layout, len(model.layers))
     # Between the second stage and the last, each holds no more than the one before.
     numbers = {0, min(1, layout.pp - 1), layout.pp - 1}
@@ -90,7 +72,7 @@ class Stage:
         layout: Layout,
         sizes: list[int],
         number: int,
-        active: set[str],
+        active: frozenset[str],
         saving_all: bool,
     ) -> None:
         self.job, self.model, self.layout, self.active = job, model, layout, active
@@ -105,16 +87,20 @@ class Stage:
         self.full = job.flag("recompute_granularity") == "full"
         per_segment = min(job.flag("recompute_num_layers") or 1, self.count)
         uniform = self.full and job.flag("recompute_method") != "block"
-        self.at_once = per_segment if uniform else 1
+        self.at_once = policy.layers_at_once(
+            job.flag("recompute_granularity"), job.flag("recompute_method"), per_segment
+        )
         self.segments = math.ceil(self.count / per_segment) if uniform else per_segment * self.full
         self.not_recomputed = 0 if uniform else self.count - self.segments
 
-        chosen = settings.read(job.env)
+        chosen = job.settings
         limit_gib = 0 if saving_all else min(job.gpu_gib, job.gpu_gib if chosen.gpu_gib is None else chosen.gpu_gib)
-        self.usable = sizing.usable_bytes(limit_gib * GIB, overhead.outside_torch_gib(job) * GIB)
-        node_gib = job.host_gib * sizing.HOST_SHARE if chosen.host_gib is None else chosen.host_gib
-        self.pinnable, self.chunk_tokens = node_gib * GIB / job.gpus_per_node, chosen.chunk_tokens
-        self.pinnable = min(self.pinnable, overhead.spare_host_gib(job, model, state.host / GIB, active) * GIB)
+        self.usable = policy.usable_bytes(limit_gib * GIB, overhead.outside_torch_gib(job) * GIB)
+        self.chunk_tokens = chosen.chunk_tokens
+        self.pinnable = min(
+            policy.pinnable_bytes(job.host_gib * GIB, chosen.host_gib) / job.gpus_per_node,
+            overhead.spare_host_gib(job, model, state.host / GIB, active) * GIB,
+        )
 
         self.vision = vision_memory.estimate(job, model, layout, "vision" in active, is_first=number == 0)
         self.resident: Terms = {"weights": state.weights, "gradients": state.gradients, "optimizer": state.optimizer}
@@ -175,15 +161,14 @@ class Stage:
 
     def _need(self, layer: LayerMemory) -> float:
         """The room that the runtime makes before a layer."""
-        experts = sizing.least_expert_bytes(layer.shape, int(layer.tokens), tiled="moe_tiles" in self.active)
-        return self.at_once * (layer.budgeted + experts)
+        return policy.room_before_layer(layer.shape, int(layer.tokens), layer.budgeted, self.active, self.at_once)
 
     def _head_need(self) -> float:
         """The room that it makes before the last head that is left to stock, with what the earlier ones saved."""
-        if not self.is_last or "cross_entropy" in self.active or not self._has_logits():
+        if not self.is_last or not self._stock_heads():
             return 0
         each = sizing.logit_bytes(self._loss_kind(), self.tuning.element, altered=self.model.capped_logits)
-        return self._stock_logits(each) + 2 * self.sample.gathered  # the head's input and its gradient
+        return policy.room_before_stock_head(self._stock_logits(each), self.sample.gathered)
 
     def _after_offload(self, every: Kept) -> Kept:
         need = max(self._head_need(), *map(self._need, self.layers))
@@ -210,10 +195,10 @@ class Stage:
             share = self.chunk_tokens / layer.tokens
         else:
             headroom = self.usable - sum(self.resident.values()) - kept - 2 * layer.hidden
-            room = headroom / self.at_once - layer.budgeted - layer.expert_gradients
+            room = policy.moe_tile_room(shape, headroom, layer.budgeted, layer.expert_gradients, self.at_once)
             cost = layer.rows * sizing.received_row_bytes(shape) + layer.sent_rows * sizing.sent_row_bytes(shape)
-            share = max(room, sizing.tile_bytes(shape, sizing.SMALLEST_TILE_ROWS)) / cost
-        return layer.rows * min(max(int(share * sizing.TILE_BLOCKS), 1) / sizing.TILE_BLOCKS, 1)
+            share = room / cost
+        return layer.rows * min(max(int(share * policy.TILE_BLOCKS), 1) / policy.TILE_BLOCKS, 1)
 
     def _backward(self, every: Kept, kept: Kept) -> Terms:
         """Early layers find more room than late ones and take larger tiles, so several depths are tried."""
@@ -251,9 +236,9 @@ class Stage:
         if not self._has_logits():
             return 0
         vocabulary, element = shard_vocabulary(self.model, self.layout), self.tuning.element
-        if "cross_entropy" in self.active:
+        if not self._stock_heads():
             labelled = sample.gathered_tokens * (1 - job.video_share)
-            rows = min(self.chunk_tokens or sizing.loss_chunk_tokens(vocabulary, element), labelled)
+            rows = min(policy.loss_chunk_tokens(vocabulary, element, self.chunk_tokens), labelled)
             return (rows * vocabulary * element + sample.hidden) * (1 + self.mtp)
         soft_cap = 2 * element if self.model.capped_logits else 0
         return self._stock_logits(LOGIT_BYTES[self._loss_kind()] + soft_cap)
@@ -261,14 +246,20 @@ class Stage:
     def _has_logits(self) -> bool:
         return self.job.flag("task_type") in (None, "causal_lm")
 
+    def _stock_heads(self) -> int:
+        """How many of the main head and the MTP heads make whole logits."""
+        if not self._has_logits():
+            return 0
+        return ("cross_entropy" not in self.active) + (support.MTP_HEADS not in self.active) * self.mtp
+
     def _loss_kind(self) -> Loss:
         implementation = self.job.flag("cross_entropy_fusion_impl") or "te"  # what swift 4.0 to 4.2 choose
         return sizing.loss_kind(self.job.flag("cross_entropy_loss_fusion"), implementation)
 
     def _stock_logits(self, bytes_per_logit: int) -> float:
-        """Each MTP head has saved at most its fp32 softmax by then."""
+        """At the last such head. Each earlier one has saved at most its fp32 softmax by then."""
         logits = self.sample.gathered_tokens * shard_vocabulary(self.model, self.layout)
-        return logits * (bytes_per_logit + min(bytes_per_logit, FP32_BYTES) * self.mtp)
+        return logits * (bytes_per_logit + min(bytes_per_logit, FP32_BYTES) * (self._stock_heads() - 1))
 
     def _terms(self, kept: Kept, working: Use) -> Terms:
         use = kept.graphs + working

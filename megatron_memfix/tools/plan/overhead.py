@@ -5,7 +5,7 @@ The constants are the only fitted part of the model: `benchmarks/plan_accuracy.p
 
 from collections.abc import Mapping, Set
 
-from megatron_memfix.rules import settings, sizing
+from megatron_memfix.rules import policy, settings, support
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.plan import loaders
 from megatron_memfix.tools.plan.architecture import Architecture
@@ -42,20 +42,7 @@ def outside_torch_gib(job: Job) -> float:
 def has_expandable_segments(job: Job, patches: Set[str]) -> bool:
     if choice := settings.allocator_choice(job.env):
         return "expandable_segments:True" in choice.replace(" ", "")
-    return "allocator" in patches and not obstacle_to_expandable_segments(job)
-
-
-def obstacle_to_expandable_segments(job: Job) -> str | None:
-    """What makes the `allocator` patch leave them off."""
-    obstacles = {
-        "a colocated vLLM": job.flag("use_vllm") and job.flag("vllm_mode") == "colocate",
-        "--use_ray": job.flag("use_ray"),
-        "--async_save": job.flag("async_save"),
-        "CUDA graphs": job.flag("optimizer_cuda_graph"),
-        "DeepEP": job.flag("moe_enable_deepep") or job.flag("moe_token_dispatcher_type") == "flex",
-        settings.NCCL_REGISTRATION: job.env.get(settings.NCCL_REGISTRATION, "0") not in ("", "0"),
-    }
-    return next((name for name, applies in obstacles.items() if applies), None)
+    return support.SEGMENTS in patches
 
 
 def needed_gib(job: Job, moments: Moments) -> float:
@@ -88,5 +75,5 @@ def host_gib(job: Job, model: Architecture, offloaded_gib: float, patches: Set[s
 
 def spare_host_gib(job: Job, model: Architecture, optimizer_gib: float, patches: Set[str]) -> float:
     """What one rank finds available to pin, beside its data loaders and an offloaded optimizer."""
-    spare = job.host_gib * (1 - sizing.HOST_RESERVE) - host_gib(job, model, optimizer_gib, patches)
+    spare = job.host_gib * (1 - policy.HOST_RESERVE) - host_gib(job, model, optimizer_gib, patches)
     return max(spare, 0) / job.gpus_per_node

@@ -1,5 +1,6 @@
 """Searches for what would make a job fit, and for how far a job can go."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+from megatron_memfix.rules import policy
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.job.flags import to_words
 from megatron_memfix.tools.plan import layout, memory, overhead
@@ -63,7 +65,7 @@ def _elsewhere(job: Job, model: Architecture) -> list[Suggestion]:
 
 
 def _could_fit(job: Job, model: Architecture, split: Change) -> bool:
-    """Whether the layout fits the card with every saving. If not, it does with none."""
+    """Whether the layout fits the card once every saving is on. If it does not, no choice of savings can help it."""
     for change in (split, *_savings(job)):
         job = job.with_flags(change.flags)
     if next(layout.faults(job, model), None) or memory.lasting_gib(job, model) > job.gpu_gib:
@@ -154,14 +156,11 @@ def longest_length(job: Job, model: Architecture, patched: bool) -> int:
 
 def bearable_skew(job: Job, model: Architecture, patched: bool) -> float:
     """To a tenth. 0 if even routing does not fit, and infinite if any does."""
-    most = math.ceil(10 * Layout.of(job).ep * min(model.experts / Layout.of(job).ep / model.top_k, 1))
+    most = math.ceil(10 * policy.largest_skew(model.experts, model.experts / Layout.of(job).ep, model.top_k))
     tenths = _largest(lambda n: memory.estimate(replace(job, skew=max(n / 10, 1)), model, patched).fits, max(most, 10))
     return math.inf if tenths >= max(most, 10) else tenths / 10
 
 
 def _largest(holds: Callable[[int], bool], most: int) -> int:
-    low, high = 0, most
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle - 1)
-    return low
+    """The last number from 1 to `most` that holds, or 0. All numbers after one that does not hold must fail too."""
+    return bisect.bisect_left(range(1, most + 1), True, key=lambda number: not holds(number))

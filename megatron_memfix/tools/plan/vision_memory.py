@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_memfix.rules import settings, sizing
+from megatron_memfix.rules import policy
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.plan.architecture import Architecture, TowerShape
 from megatron_memfix.tools.plan.layout import Layout
@@ -35,14 +35,12 @@ def estimate(job: Job, model: Architecture, layout: Layout, patched: bool, is_fi
     length = job.length * job.flag("micro_batch_size")
     tokens, feature = length * job.video_share, model.hidden * tuning.element
     embeddings, trains = length * feature, tuning.tower_trains or tuning.aligner_trains
-    # Bytes a token: of a block without a graph, at its fp32 rotary step or in its MLP, and of one with a graph.
+    # Bytes per token: of a block without a graph, at its fp32 rotary step or in its MLP, and of one with a graph.
     patch = tower.patches_per_token * tuning.element
     passing = patch * max(20 * tower.hidden, 5 * tower.hidden + (2 + tower.gated) * tower.mlp_width)
     block_graph = patch * (10 * tower.hidden + (2 + 2 * tower.gated) * tower.mlp_width)
 
-    group = settings.read(job.env).chunk_tokens or (
-        sizing.TRAINED_GROUP_TOKENS if trains else sizing.FROZEN_GROUP_TOKENS
-    )
+    group = policy.frame_group_tokens(trains, job.settings.chunk_tokens)
     if patched and (tokens > group or not trains):
         own_rows = min(tokens, length / (layout.tp if layout.sequence_parallel else 1)) / layout.cp
         deepstack = tower.deepstack * own_rows * feature

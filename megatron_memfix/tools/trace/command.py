@@ -3,11 +3,13 @@
 import argparse
 from dataclasses import replace
 
+from megatron_memfix.rules import support
 from megatron_memfix.rules.errors import InputError
+from megatron_memfix.rules.signs import Cause
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools import job as jobs
 from megatron_memfix.tools.job import Job
-from megatron_memfix.tools.plan import architecture, findings, memory, overhead, screen
+from megatron_memfix.tools.plan import architecture, findings, memory, overhead, screen, standing
 from megatron_memfix.tools.plan.architecture import Architecture
 from megatron_memfix.tools.plan.layout import Layout
 from megatron_memfix.tools.plan.result import Finding, Memory, Result
@@ -40,6 +42,7 @@ def trace(job: Job, device: Device = "fake") -> Result:
     with_memfix = worst_rank(job, model, patched)
     # The traced budget used the room that it found. The model knows how little it could do with.
     with_memfix = replace(with_memfix, needed_gib=min(with_memfix.needed_gib, planned[1].needed_gib))
+    found += findings.left_to_stock(_unforeseen(standing.causes(job, model), patched))
     return Result(job, method, worst_rank(job, model, stock), with_memfix, found + _remarks(stock[0], patched[0]))
 
 
@@ -57,10 +60,24 @@ def worst_rank(job: Job, model: Architecture, traces: list[Trace]) -> Memory:
     moments = {name: {term: size / GIB for term, size in terms.items()} for name, terms in worst.moments.items()}
     pinned_gib = max(trace.host for trace in traces) / GIB
     patches = {name for trace in traces for name, patch in trace.patches.items() if patch["state"] == "active"}
+    if "allocator" in patches:  # The fake card has no allocator, so this part comes from the table.
+        patches |= standing.active(job, model) & {support.SEGMENTS}
     host_gib = overhead.host_gib(job, model, pinned_gib, patches)
     result = Memory.of(job, moments, host_gib, patches, worst.reserved and worst.reserved / GIB)
     fits = result.fits and not any(trace.out_of_memory for trace in traces)
     return replace(result, fits=fits, host_gib=pinned_gib * job.gpus_per_node)  # data loaders are not traced
+
+
+def _unforeseen(foreseen: dict[str, list[Cause]], traces: list[Trace]) -> dict[str, list[Cause]]:
+    """The rules that fired in the traced runs, and that the job's flags and config did not show."""
+    shown = {cause.rule for causes in foreseen.values() for cause in causes}
+    fired: dict[str, list[Cause]] = {}
+    for rule in (rule for rule in support.RULES if rule not in shown):
+        for patch in set(rule.patches) - {support.SEGMENTS}:
+            rows = (trace.patches.get(support.FEATURES.get(patch, patch), {}) for trace in traces)
+            if any(rule.label in row.get("reason", "") for row in rows):
+                fired.setdefault(patch, []).append(rule.found())
+    return dict(sorted(fired.items()))
 
 
 def _remarks(stock: Trace, patched: Trace) -> list[Finding]:

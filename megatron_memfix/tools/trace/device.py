@@ -233,8 +233,8 @@ class FakeDevice(TorchDispatchMode):
         if tensor.is_floating_point() or tensor.numel() <= 1:
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=HOST)
         raise InputError(
-            f"this job cannot be traced: {_origin()} reads {_shape(Geometry.of(tensor))}, which depends on the weights. "
-            "Use `memfix plan`, or `--device cuda`."
+            f"this job cannot be traced: {_origin()} reads {_shape(Geometry.of(tensor))}, which depends on the "
+            "weights. Use `memfix plan`, or `--device cuda`."
         )
 
 

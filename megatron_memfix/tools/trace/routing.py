@@ -6,10 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-
-def largest_skew(experts: int, local_experts: int, top_k: int) -> float:
-    """Reached when every token picks as many of one rank's experts as it can."""
-    return min(top_k, local_experts) * experts / (top_k * local_experts)
+from megatron_memfix.rules.policy import largest_skew
 
 
 def routing_map(tokens: int, experts: int, local_experts: int, top_k: int, skew: float) -> Tensor:

@@ -6,18 +6,18 @@ of them all. Its work is counted once for each tile that it stands for.
 
 from collections.abc import Iterator
 
-from megatron_memfix.patches.moe_tiles.schedule import Tile, Tiling
+from megatron_memfix.patches.moe_tiles.schedule import Schedule, Tile
 from megatron_memfix.tools.trace.ledger import Ledger
 
 
 def abridge(ledger: Ledger) -> None:
-    def some_tiles(tiling: Tiling) -> Iterator[Tile]:
-        yield tiling[0]
-        if len(tiling) > 2:
-            ledger.repeats = len(tiling) - 2
-            yield tiling[1 + int(tiling.received_PNL.sum((0, 2))[1:-1].argmax())]
+    def some_tiles(schedule: Schedule) -> Iterator[Tile]:
+        yield schedule[0]
+        if len(schedule) > 2:
+            ledger.repeats = len(schedule) - 2
+            yield schedule[1 + int(schedule.rows_N[1:-1].argmax())]
             ledger.repeats = 1
-        if len(tiling) > 1:
-            yield tiling[-1]
+        if len(schedule) > 1:
+            yield schedule[len(schedule) - 1]
 
-    Tiling.__iter__ = some_tiles  # type: ignore[assignment, method-assign]
+    Schedule.__iter__ = some_tiles  # type: ignore[assignment, method-assign]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import wrapt
 
+from megatron_memfix.patches import PATCH_NAMES
 from megatron_memfix.rules import settings
 from megatron_memfix.rules.errors import InputError
 
@@ -51,12 +52,12 @@ def test_a_wrong_setting_stops_a_job_even_if_it_guards_its_imports():
 )
 def test_a_bad_variable_is_named(name, value):
     with pytest.raises(InputError, match=name):
-        settings.read({name: value})
+        settings.read(PATCH_NAMES, {name: value})
 
 
 def test_variables_as_people_type_them():
     typed = {settings.SKIP: " vision, unpermute,", settings.GPU_GIB: "72.5\r", settings.HOST_GIB: ""}
-    assert settings.read(typed) == settings.Settings(frozenset({"vision", "unpermute"}), 72.5)
+    assert settings.read(PATCH_NAMES, typed) == settings.Settings(frozenset({"vision", "unpermute"}), 72.5)
 
 
 def pip(*words):
@@ -101,7 +102,9 @@ def test_the_variable_reaches_python_after_each_kind_of_install(form, source, tm
     pip("--python", executable, "install", "--no-deps", *target[form])
     assert python(ARMED, executable, MEGATRON_MEMFIX="1").stdout == "True\n"
     assert python(ARMED, executable).stdout == "False\n"
-    parts = "'kernels/rows.py', 'patches/vision.py', 'job/swift_flags.json', 'job/configs/QwQ-32B.json'"
+    parts = (
+        "'kernels/rows.py', 'patches/vision/patch.py', 'tools/job/swift_flags.json', 'tools/job/configs/QwQ-32B.json'"
+    )
     code = f"import megatron_memfix as m, os; print(all(os.path.exists(m.__path__[0] + '/' + p) for p in ({parts})))"
     assert python(code, executable).stdout == "True\n"
 

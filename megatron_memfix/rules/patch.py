@@ -1,0 +1,22 @@
+"""What the report, the planner and the doctor know about a patch without importing it."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Subject(Enum):
+    """The part of a job that a patch works on. Its value is what the report says when the job has none."""
+
+    LAYERS = "no layer ran"
+    RECOMPUTED_LAYERS = "no layer is fully recomputed"
+    EXPERTS = "no MoE layer ran"
+    HEAD = "no language-model loss was computed"
+    TOWER = "no batch held an image or a video"
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    module: str  # under `patches`, with a function `install()`
+    subject: Subject
+    kernels: tuple[str, ...] = ()  # The report says if one of these falls back to its reference.

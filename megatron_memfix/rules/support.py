@@ -1,0 +1,183 @@
+"""The support table: every reason for which a patch stands aside, and leaves its part of the job to stock.
+
+The runtime, the planner, the tracer and the table in docs/supported.md all read it. A rule depends on a job's
+configuration and classes alone, never on its data, so all ranks decide alike.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from megatron_memfix.rules.signs import Cause, Read, Rule, Sign, above_one
+
+# A rule may stop one feature of a patch, and leave the rest of it on.
+SEGMENTS, MTP_HEADS = "expandable segments", "MTP heads"
+FEATURES = {SEGMENTS: "allocator", MTP_HEADS: "cross_entropy"}
+
+_LOSS, _SORT, _MOE_TILES, _MOE_OFFLOAD = "cross_entropy", "unpermute", "moe_tiles", "moe_offload"
+_OFFLOADS = _MOE_OFFLOAD, "checkpoint_offload"
+
+RULES: list[Rule] = []
+
+
+def _rule(label: str, patches: tuple[str, ...], *signs: Sign, fix: str = "") -> Rule:
+    RULES.append(Rule(label, patches, signs, fix))
+    return RULES[-1]
+
+
+def _one_of(*values: str, **names: Any) -> Sign:
+    return Sign(example=values[0], holds=lambda value: value in values, **names)
+
+
+def _naming_the_head(flag: str) -> Sign:
+    adapters = _one_of("lora", "lora_llm", flag="tuner_type")
+    return Sign("", flag, ["output_layer"], lambda names: "output_layer" in str(names), only_with=adapters)
+
+
+# The whole job.
+CUDA_GRAPHS = _rule(
+    "CUDA graphs",
+    ("dispatcher_leak", _LOSS, _SORT, _MOE_TILES, *_OFFLOADS, SEGMENTS),
+    *(Sign("cuda_graph_impl", example="local"), Sign("enable_cuda_graph"), Sign("external_cuda_graph")),
+)
+FSDP = _rule("FSDP", (_LOSS, "vision", _MOE_TILES, _MOE_OFFLOAD), Sign(flag="use_megatron_fsdp"))
+_rule("FP8", (_MOE_TILES, *_OFFLOADS), Sign("fp8", "fp8_format", "e4m3"))
+_rule("FP4", (_MOE_TILES, *_OFFLOADS), Sign("fp4", "fp4_format", "e2m1"))
+_rule("per-module quantisation", (_MOE_TILES, *_OFFLOADS), Sign("quant_recipe"), Sign("use_kitchen"))
+_rule(
+    "Megatron's own offload",
+    (_MOE_TILES, *_OFFLOADS),
+    Sign("cpu_offloading"),
+    Sign("fine_grained_activation_offloading", since=(0, 16)),
+    Sign("moe_paged_stash", since=(0, 18)),
+)
+_rule(
+    "a promise of bitwise equal results",
+    (_LOSS, _SORT, _MOE_TILES),
+    Sign("batch_invariant_mode", since=(0, 16)),
+    Sign("moe_ep_invariant_combine", since=(0, 21)),
+    Sign("moe_training_matches_inference", since=(0, 21)),
+)
+
+# Layer inputs.
+_rule("layer inputs that are split between ranks", ("checkpoint_offload",), Sign("distribute_saved_activations"))
+TENSOR_SUBCLASS = _rule("hidden states of a tensor subclass", ("checkpoint_offload",))
+
+# MoE layers.
+_rule(
+    "DeepEP or another flex dispatcher",
+    (_SORT, _MOE_TILES, SEGMENTS),
+    *(_one_of("flex", option="moe_token_dispatcher_type"), Sign("moe_enable_deepep")),
+)
+_rule(
+    "the all-gather dispatcher",
+    (_MOE_TILES,),
+    _one_of("allgather", option="moe_token_dispatcher_type"),
+    fix="use --moe_token_dispatcher_type alltoall",
+)
+OWN_DISPATCHER = _rule("a dispatcher that other code has changed", (_MOE_TILES,))
+OWN_MOE_LAYER = _rule("a model's own MoE layer", (_MOE_TILES,))
+_rule(
+    "experts that are split between ranks",
+    (_MOE_TILES,),
+    Sign("expert_tensor_parallel_size", example=2, holds=above_one),
+    Sign("expert_gtp_weight_remat_size", example=2, holds=above_one, since=(0, 19)),
+    fix="set it to 1",
+)
+_rule(
+    "a capacity limit",
+    (_MOE_TILES,),
+    Sign("moe_expert_capacity_factor", example=1.0, holds=lambda factor: factor is not None),
+    Sign("moe_expert_rank_capacity_factor", example=1.0, since=(0, 18)),
+)
+_rule("padding to capacity", (_SORT,), Sign("moe_pad_expert_input_to_capacity"))
+_rule(
+    "padded routing",
+    (_SORT, _MOE_TILES),
+    *(Sign("moe_router_padding_for_fp8"), Sign("moe_router_padding_for_quantization", since=(0, 16))),
+)
+_rule(
+    "delayed weight gradients",
+    (_MOE_TILES, _MOE_OFFLOAD),
+    *(Sign("delay_wgrad_compute"), Sign("overlap_dispatch_backward_with_experts_wgrad", since=(0, 18))),
+)
+_rule(
+    "overlapped expert communication",
+    (_MOE_TILES, _MOE_OFFLOAD),
+    *(Sign("overlap_moe_expert_parallel_comm"), Sign("moe_shortcut_connection", since=(0, 20))),
+)
+_rule(
+    "fused expert operations",
+    (_MOE_TILES, _MOE_OFFLOAD),
+    Sign("use_transformer_engine_op_fuser", since=(0, 18)),
+    Sign("moe_use_grouped_tensor", since=(0, 20)),
+)
+_rule(
+    "an MoE megakernel",
+    (_SORT, _MOE_TILES, _MOE_OFFLOAD),
+    Sign("moe_megakernel_backend", example="mok", since=(0, 20)),
+)
+
+# The head.
+NEEDS_LOGITS = _rule(
+    "a caller that needs the logits",
+    (_LOSS,),
+    _one_of("grpo", "gkd", "rm", flag="rlhf_type"),
+    _one_of("seq_cls", "embedding", "generative_reranker", flag="task_type"),
+)
+_rule("logged logits", (_LOSS,), Sign("config_logger_dir", example="logs"))
+WRAPPED_HEAD = _rule(
+    "a wrapped or hooked head", (_LOSS,), _naming_the_head("modules_to_save"), _naming_the_head("target_modules")
+)
+CHANGED_LOGITS = _rule("soft-capped or otherwise changed logits", (_LOSS,))
+_rule("scaled logits", (_LOSS,), Sign("use_mup", since=(0, 17)))
+OWN_LOSS = _rule("a model's own loss", (_LOSS,))
+UNUSUAL_HEAD = _rule("a head with a bias, or without a gradient reduction", (_LOSS,))
+CASTING_HEAD = _rule("autocast, or a head that changes the dtype", (_LOSS,))
+_rule("an FP8 head", (_LOSS,), Sign("fp8_output_proj", since=(0, 18)))
+_rule("a deferred head gradient", (_LOSS,), Sign("defer_embedding_wgrad_compute"))
+_rule(
+    "a head whose weight is gathered for each call",
+    (_LOSS,),
+    Sign("gtp_weight_remat_size", example=2, holds=above_one, since=(0, 19)),
+)
+CORE_MTP = _rule("megatron-core's own MTP loss", (_LOSS,))
+UNMASKED_MTP = _rule("swift up to 4.0, which trains them on unlabelled rows too", (MTP_HEADS,))
+MTP_METRICS = _rule("a megatron-core that reads their logits for its metrics", (MTP_HEADS,))
+
+# Vision.
+UNKNOWN_TOWER = _rule("an unknown vision tower", ("vision",))
+
+# The allocator. CUDA IPC and NCCL cannot register memory that lies in expandable segments.
+_rule(
+    "a colocated vLLM, whose sleep mode refuses them",
+    (SEGMENTS,),
+    _one_of("colocate", flag="vllm_mode", only_with=Sign(flag="use_vllm")),
+)
+ROLLOUT_ENGINE = _rule("Ray or a rollout engine, which may share the card", (SEGMENTS,), Sign(flag="use_ray"))
+ASYNC_SAVES = _rule("asynchronous saves, which may use CUDA IPC", (SEGMENTS,), Sign(flag="async_save"))
+_rule("an optimizer step in a CUDA graph", (SEGMENTS,), Sign(flag="optimizer_cuda_graph"))
+MEMORY_POOL = _rule("a torch.cuda.MemPool, as nccl_ub makes", (SEGMENTS,))
+NCCL_REGISTRATION = _rule("NCCL's registration of whole segments", (SEGMENTS,))
+OTHER_ALLOCATOR = _rule("an allocator or a driver that lacks them", (SEGMENTS,))
+
+
+def in_config(patch: str, config: object) -> list[Cause]:
+    """The rules for this patch or feature that Megatron's config turns on. An option that a release lacks is off."""
+    return [rule.found(sign.option) for rule, sign in _options(patch) if sign.holds(getattr(config, sign.option, None))]
+
+
+def in_flags(read: Read) -> Iterator[Cause]:
+    """The rules that swift's arguments turn on, for any patch."""
+    for rule in RULES:
+        yield from (rule.found(sign.name) for sign in rule.signs if sign.shows_in_flags(read))
+
+
+def reason(patch: str, cause: Cause) -> str:
+    """As the report words it."""
+    return f"{f'{patch} are ' if patch in FEATURES else ''}left to stock with {cause}"
+
+
+@cache
+def _options(patch: str) -> list[tuple[Rule, Sign]]:
+    return [(rule, sign) for rule in RULES if patch in rule.patches for sign in rule.signs if sign.option]

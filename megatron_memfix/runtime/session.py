@@ -1,0 +1,24 @@
+"""The one object that holds this process's state: the settings, the patches, and what each module keeps."""
+
+from typing import Any, TypeVar
+
+from megatron_memfix.rules.patch import Patch
+from megatron_memfix.rules.settings import Settings
+
+State = TypeVar("State")
+
+
+class Session:
+    def __init__(self) -> None:
+        self.settings = Settings()
+        self.patches: tuple[Patch, ...] = ()  # empty until `enable()` has installed them
+        self._states: dict[type, Any] = {}
+
+    def state(self, kind: type[State]) -> State:
+        """The session's one instance of a class, made on first use. A module keeps its state in a class of its own."""
+        if kind not in self._states:
+            self._states[kind] = kind()
+        return self._states[kind]
+
+
+session = Session()

@@ -1,0 +1,64 @@
+"""Applies the support table to a job that has not run: which patches would stand aside, and why."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from megatron_memfix.patches import PATCHES
+from megatron_memfix.rules import settings, support
+from megatron_memfix.rules.patch import Subject
+from megatron_memfix.rules.signs import Cause
+from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.job.releases import known_flags
+from megatron_memfix.tools.plan.architecture import Architecture
+from megatron_memfix.tools.plan.layout import FLAGS, Layout
+
+
+def causes(job: Job, model: Architecture) -> dict[str, list[Cause]]:
+    """For each patch or feature that has something to work on in this job, and would stand aside."""
+    absent = {Subject.EXPERTS: not model.experts, Subject.TOWER: not model.tower}
+    idle = {patch.name for patch in PATCHES if absent.get(patch.subject)} | job.settings.skip
+    found: dict[str, list[Cause]] = {}
+    for cause in (*_in_flags(job), *_in_model(job, model)):
+        for patch in cause.rule.patches:
+            if support.FEATURES.get(patch, patch) not in idle:
+                found.setdefault(patch, []).append(cause)
+    return found
+
+
+def active(job: Job, model: Architecture) -> frozenset[str]:
+    """The patches, and the features of patches, that would do their work."""
+    stopped = causes(job, model).keys() | job.settings.skip
+    patches = {patch.name for patch in PATCHES} - stopped
+    return frozenset(patches | {name for name, patch in support.FEATURES.items() if patch in patches} - stopped)
+
+
+def _in_flags(job: Job) -> Iterator[Cause]:
+    overrides = {FLAGS["etp"]: Layout.of(job).etp} | _config_overrides(job)
+
+    def read(name: str) -> Any:
+        return overrides.get(name, job.flag(name) if name in known_flags() else None)
+
+    return support.in_flags(read)
+
+
+def _config_overrides(job: Job) -> dict[str, Any]:
+    """swift lays `--megatron_extra_kwargs` over the config. It may also name a file, which is not read here."""
+    try:
+        overrides = json.loads(job.flag("megatron_extra_kwargs") or "{}")
+    except ValueError:
+        return {}
+    return overrides if isinstance(overrides, dict) else {}
+
+
+def _in_model(job: Job, model: Architecture) -> Iterator[Cause]:
+    if model.capped_logits:
+        yield support.CHANGED_LOGITS.found(model.model_type)
+    if model.has_own_moe_layer:
+        yield support.OWN_MOE_LAYER.found(model.model_type)
+    if model.tower and not model.tower.grouped:
+        yield support.UNKNOWN_TOWER.found(model.model_type)
+    if job.flag("mtp_num_layers") and job.version < (4, 1):
+        yield support.UNMASKED_MTP.found()
+    if settings.registers_segments(job.env):
+        yield support.NCCL_REGISTRATION.found(settings.NCCL_REGISTRATION)

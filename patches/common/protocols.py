@@ -1,0 +1,104 @@
+"""What the patches read of Megatron's objects, in every supported release. Newer fields are read with `getattr`."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+class Config(Protocol):
+    """`TransformerConfig`."""
+
+    hidden_size: int
+    ffn_hidden_size: int
+    params_dtype: torch.dtype
+    deterministic_mode: bool
+
+    num_attention_heads: int
+    num_query_groups: int
+    kv_channels: int
+    attention_backend: object
+
+    num_moe_experts: int
+    moe_router_topk: int
+    moe_ffn_hidden_size: int
+    moe_shared_expert_intermediate_size: int | None
+    moe_permute_fusion: bool
+
+    tensor_model_parallel_size: int
+    sequence_parallel: bool
+    context_parallel_size: int
+    cp_comm_type: str | list[str] | None
+    expert_tensor_parallel_size: int
+    pipeline_model_parallel_size: int
+    overlap_p2p_comm: bool
+
+    recompute_granularity: str | None
+    recompute_method: str | None
+    recompute_num_layers: int | None
+
+    mtp_num_layers: int | None
+    cross_entropy_loss_fusion: bool
+    cross_entropy_fusion_impl: str
+
+
+class Module(Protocol):
+    config: Config
+    training: bool
+
+    def modules(self) -> Iterator[nn.Module]: ...
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+
+
+class Layer(Module, Protocol):
+    """`TransformerLayer`. Its parts may be of any class."""
+
+    self_attention: nn.Module
+    cross_attention: nn.Module
+    mlp: Any
+
+
+class Dispatcher(Protocol):
+    """`MoEAlltoAllTokenDispatcher`."""
+
+    config: Config
+    ep_group: dist.ProcessGroup
+    ep_size: int
+    shared_experts: Any  # set only if they overlap the all-to-alls
+    sort_input_by_local_experts: Tensor
+    restore_output_by_local_experts: Tensor
+
+
+class MoELayer(Module, Protocol):
+    experts: nn.Module
+    token_dispatcher: Dispatcher
+
+
+class Head(Module, Protocol):
+    """`ColumnParallelLinear`, as a model's output layer."""
+
+    weight: Tensor
+    bias: Tensor | None
+    gather_output: bool
+    disable_grad_reduce: bool
+    tp_group: dist.ProcessGroup
+
+
+class LanguageModel(Module, Protocol):
+    """`GPTModel`."""
+
+    output_layer: Head
+    post_process: bool
+    share_embeddings_and_output_weights: bool
+    vocab_size: int
+
+    def shared_embedding_or_output_weight(self) -> Tensor: ...
+
+    def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor: ...
+
+
+class MultimodalModel(Module, Protocol):
+    visual: Any  # swift's wrapper around Hugging Face's towers, or None after the first pipeline stage

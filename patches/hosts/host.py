@@ -1,0 +1,25 @@
+"""What a host tells the patches about itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megatron_memfix.patches.common.hooks import Site
+from megatron_memfix.rules.signs import Rule
+
+
+@dataclass(frozen=True)
+class Host:
+    install: Callable[[], None]  # hooks its training loop, to announce the events and to report
+
+    language_model: str = ""  # the module of its `GPTModel`
+    mtp_rule: Rule | None = None  # why that model's MTP loss cannot take chunks
+    multimodal_model: str = ""  # the module of its `MultimodalGPTModel`
+
+    # A pattern for the name of its full-recompute loop. Only sums may follow the last layer in that loop's segments.
+    layer_loop: str = ""
+    # These are exact classes, since a subclass may do anything.
+    plain_layers: tuple[str, ...] = ()  # They end in the sum of their MLP's output and the residual.
+    known_parts: tuple[str, ...] = ()  # attentions, attention cores and MLPs whose tensors the sizing has counted
+
+    batch_loaders: tuple[Site, ...] = ()  # They move the batch `data` to the device.
+    collator_makers: tuple[Site, ...] = ()

@@ -1,0 +1,167 @@
+"""megatron-core itself, which every host runs. A plain program has no trainer, so it gets its table when it exits."""
+
+import multiprocessing.util
+import re
+import sys
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_memfix.patches.common import events, hooks, recompute, standing
+from megatron_memfix.patches.common.events import Event
+from megatron_memfix.patches.common.hooks import BUDGET, REPORT, Call, Site
+from megatron_memfix.patches.common.protocols import Dispatcher, Layer
+from megatron_memfix.patches.hosts.host import Host
+from megatron_memfix.rules import support
+from megatron_memfix.runtime import account, handshake, out_of_memory, report
+from megatron_memfix.runtime.session import session
+
+CORE = "megatron.core"
+LAYER = f"{CORE}.transformer.transformer_layer"
+MOE_LAYER = f"{CORE}.transformer.moe.moe_layer"
+DISPATCHER = f"{CORE}.transformer.moe.token_dispatcher"
+SCHEDULES = f"{CORE}.pipeline_parallel.schedules"
+LOCAL_ATTENTION_CORE = f"{CORE}.transformer.dot_product_attention.DotProductAttention"
+# Each dispatcher, with its name for the rows that have arrived.
+DISPATCHERS = {
+    "MoEAlltoAllTokenDispatcher": "global_input_tokens",
+    "MoEAllGatherTokenDispatcher": "hidden_states",
+    "MoEFlexTokenDispatcher": "hidden_states",
+}
+
+LAYER_CALL = Site(LAYER, "TransformerLayer.__call__", ("hidden_states",), via="_forward_attention")
+MAMBA_CALL = Site(f"{CORE}.ssm.mamba_layer", "MambaLayer.__call__", ("hidden_states",), via="forward")
+MOE_FORWARD = Site(MOE_LAYER, "MoELayer.forward", uses=("dispatch", "routed_experts_compute", "combine"))
+CHECKPOINT = Site(f"{CORE}.tensor_parallel.random", "CheckpointFunction.apply", ("run_function",), via="forward")
+FORWARD_STEP = Site(SCHEDULES, "forward_step", ("config", "current_microbatch", "vp_stage"))
+MODEL_CALL = Site(
+    f"{CORE}.models.common.language_module.language_module",
+    "LanguageModule.__call__",
+    ("labels", "logits"),
+    via="compute_language_model_loss",
+)
+WRAPPER_INIT = Site(f"{CORE}.distributed.data_parallel_base", "_BaseDataParallel.__init__", ("config", "module"))
+FSDP_INIT = Site(f"{CORE}.distributed.fsdp.src.megatron_fsdp.megatron_fsdp", "MegatronFSDP.__init__", ("module",))
+
+
+def follow_recompute(patch: str) -> None:
+    """For a patch that must know which segment it runs in."""
+    hooks.hook(patch, CHECKPOINT, None)
+    hooks.hook(patch, LAYER_CALL, None)
+
+
+def watch_for_fsdp(patch: str) -> None:
+    """For a patch that stands aside with FSDP, which only the model's wrapper shows."""
+    hooks.hook(patch, WRAPPER_INIT, None)
+
+
+def count_expert_rows(received: int, largest_tile: int, group: dist.ProcessGroup) -> None:
+    account.own().expert_rows.append(received)
+    account.own().expert_group = dist.get_global_rank(group, 0)
+    out_of_memory.note_rows(received, largest_tile)
+
+
+def _install() -> None:
+    hook = hooks.hook
+    hook(REPORT, Site(f"{CORE}.parallel_state", "initialize_model_parallel", ("context_parallel_size",)), _join_job)
+    hook(BUDGET, CHECKPOINT, lambda call: call(run_function=recompute.Segment(call["run_function"])))
+    for site in (LAYER_CALL, MAMBA_CALL):
+        hook(BUDGET, site, _call_layer)
+    for site in (WRAPPER_INIT, FSDP_INIT):
+        hook(REPORT, site, _note_wrapper)
+    for dispatcher, rows in DISPATCHERS.items():
+        hook(REPORT, Site(DISPATCHER, f"{dispatcher}.dispatch_postprocess", (rows,)), _count_rows)
+    # A program that torch.multiprocessing spawns catches its own errors, so these do not wait for the excepthook.
+    for site in (MODEL_CALL, FORWARD_STEP, Site(SCHEDULES, "backward_step", ("output_tensor",))):
+        hook(REPORT, site, _explaining)
+    _explain_uncaught_errors()
+    # Callers import `save` by value, and it calls this.
+    save = Site(f"{CORE}.dist_checkpointing.serialization", "save_preprocess", ("sharded_state_dict",))
+    hook(BUDGET, save, events.announcing(Event.SAVE))
+
+
+def _join_job(call: Call[None]) -> Any:
+    hooks.retry_waiting()
+    handshake.publish()
+    return call()
+
+
+@dataclass
+class _Program:
+    has_started: bool = False
+
+
+def _call_layer(call: Call[Layer]) -> Any:
+    if not (program := session.state(_Program)).has_started:
+        _start(call.instance)
+        program.has_started = True
+    if (segment := recompute.current()) is not None:
+        segment.note_layer(call.instance, call["hidden_states"])
+    return call()
+
+
+def _start(layer: Layer) -> None:
+    handshake.verify()
+    # torch's `fully_shard` adds no wrapper, and changes the module's class instead.
+    _note_fsdp(layer)
+    if not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1:
+        # Unlike `atexit`, this also runs in a process that multiprocessing has forked.
+        multiprocessing.util.Finalize(None, _report_at_exit, exitpriority=0)
+
+
+def _report_at_exit() -> None:
+    """Other ranks may be gone by now, so the table holds this rank's figures alone."""
+    report.publish(report.snapshot(), None, on_this_rank=True)
+
+
+def _note_wrapper(call: Call[object]) -> None:
+    _note_fsdp(call.instance)
+    call()
+
+
+def _note_fsdp(module: object) -> None:
+    if any(re.search("FSDP|FullySharded", base.__name__) for base in type(module).__mro__):
+        standing.declare(support.FSDP.found())
+
+
+def _count_rows(call: Call[Dispatcher]) -> Any:
+    result = call()
+    count_expert_rows(len(result[0]), len(result[0]), call.instance.ep_group)
+    return result
+
+
+def _explaining(call: Call[object]) -> Any:
+    with out_of_memory.explained():
+        return call()
+
+
+def _explain_uncaught_errors() -> None:
+    earlier = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        earlier(kind, error, traceback)
+        out_of_memory.tell(error)
+
+    sys.excepthook = excepthook
+
+
+HOST = Host(
+    _install,
+    language_model=f"{CORE}.models.gpt.gpt_model",
+    mtp_rule=support.CORE_MTP,
+    layer_loop=r"(TransformerBlock\._)?checkpointed_forward",
+    plain_layers=(f"{LAYER}.TransformerLayer",),
+    known_parts=(
+        f"{CORE}.transformer.attention.SelfAttention",
+        f"{CORE}.transformer.multi_latent_attention.MLASelfAttention",
+        f"{CORE}.ssm.gated_delta_net.GatedDeltaNet",
+        f"{CORE}.ssm.gated_delta_net.gdn.GatedDeltaNet",
+        LOCAL_ATTENTION_CORE,
+        f"{CORE}.extensions.transformer_engine.TEDotProductAttention",
+        f"{CORE}.transformer.experimental_attention_variant.dsa.DSAttention",
+        f"{CORE}.transformer.mlp.MLP",
+        f"{MOE_LAYER}.MoELayer",
+    ),
+)

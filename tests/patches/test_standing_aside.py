@@ -1,0 +1,208 @@
+"""Turns on each rule of the support table in a plain program, and sees its patches stand aside."""
+
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from megatron_memfix.patches import PATCH_NAMES
+from megatron_memfix.rules import support
+from megatron_memfix.runtime import account, private, report
+from tests.parity import warm
+from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
+
+pytestmark = pytest.mark.slow
+OPTIONS = [(rule, sign) for rule in support.RULES for sign in rule.signs if sign.option]
+# The other patches' rules need swift's models, or act on the whole process.
+IN_EVERY_STEP = set(PATCH_NAMES) - {"vision", "allocator"}
+
+
+def _show_to_the_table(config, options):
+    """Upstream still sees the options off, since it could not run most of them without a GPU."""
+
+    class Showing(type(config)):
+        def __getattribute__(self, name):
+            if name in options and sys._getframe(1).f_globals["__name__"] == support.__name__:
+                return options[name]
+            return super().__getattribute__(name)
+
+    config.__class__ = Showing
+
+
+def _row_after_a_step(model, patch):
+    account.own().calls.clear()
+    account.own().remarks.clear()
+    for layer in model.decoder.layers:  # In a job, no patch is skipped after it has run.
+        layer.mlp.token_dispatcher = getattr(layer.mlp.token_dispatcher, "dispatcher", layer.mlp.token_dispatcher)
+    model.config.recompute_granularity = None if patch == "moe_offload" else "full"
+    use(patch, gpu_gib=0, chunk_tokens=16)
+    step(model, tokens=24)
+    return report.snapshot()["patches"][patch]
+
+
+def _with_each_option():
+    model, options, rows = build(**FULL_RECOMPUTE), {}, {}
+    _show_to_the_table(model.config, options)
+    assert all(_row_after_a_step(model, patch)["calls"] for patch in IN_EVERY_STEP)
+    for rule, sign in OPTIONS:
+        options.clear()
+        options[sign.option] = sign.example
+        for patch in IN_EVERY_STEP.intersection(rule.patches):
+            rows[rule.label, sign.option, patch] = _row_after_a_step(model, patch)
+    options.update({sign.option: sign.example for _, sign in OPTIONS})
+    return rows, _row_after_a_step(model, "moe_tiles")
+
+
+def test_each_option_stops_its_patches_and_the_report_gives_every_reason():
+    ((rows, with_all),) = warm.call(_with_each_option)
+    assert {(label, option) for label, option, _ in rows} == {(rule.label, sign.option) for rule, sign in OPTIONS}
+    for (label, option, _), row in rows.items():
+        assert row["state"] == "skipped" and f"{label} ({option}" in row["reason"], row
+    assert all(sign.option in with_all["reason"] for rule, sign in OPTIONS if "moe_tiles" in rule.patches)
+
+
+def _segments_with(rule_number, sign_number):
+    from megatron.core.transformer import TransformerConfig
+
+    from megatron_memfix.patches.hosts import swift
+
+    sign = support.RULES[rule_number].signs[sign_number]
+    if sign.option:
+        check = TransformerConfig.__post_init__
+        TransformerConfig.__post_init__ = lambda c: (check(c), _show_to_the_table(c, {sign.option: sign.example}))
+    else:
+        swift.take_arguments(SimpleNamespace(**{each.flag: each.example for each in (sign, sign.only_with) if each}))
+    chosen = []
+    private.set_allocator_settings = chosen.append
+    return _row_after_a_step(build(**FULL_RECOMPUTE), "allocator"), chosen
+
+
+@pytest.mark.parametrize(
+    ("rule_number", "sign_number"),
+    [
+        pytest.param(rule_number, sign_number, id=sign.name)
+        for rule_number, rule in enumerate(support.RULES)
+        for sign_number, sign in enumerate(rule.signs)
+        if support.SEGMENTS in rule.patches
+    ],
+)
+def test_each_sign_keeps_expandable_segments_off(rule_number, sign_number):
+    ((row, chosen),) = warm.call(_segments_with, rule_number, sign_number)
+    assert chosen == [] and support.RULES[rule_number].label in row["reason"]
+
+
+def _subclass(instance, **members):
+    instance.__class__ = type("Own", (type(instance),), members)
+
+
+def fsdp(model):
+    from megatron.core.distributed.data_parallel_base import _BaseDataParallel
+
+    type("FullyShardedDataParallel", (_BaseDataParallel,), {})(model.config, model)
+
+
+def own_dispatcher(model):
+    for layer in model.decoder.layers:
+        _subclass(layer.mlp.token_dispatcher)
+
+
+def own_moe_layer(model):
+    for layer in model.decoder.layers:
+        _subclass(layer.mlp)
+
+
+def gathered_logits(model):
+    model.output_layer.gather_output = True
+
+
+def hooked_head(model):
+    model.output_layer.register_forward_hook(lambda _, __, outputs: (outputs[0].tanh(), None))
+
+
+def changed_logits(model):
+    _subclass(model, _forward_output_layer=lambda *arguments: None)
+
+
+def own_loss(model):
+    stock = type(model).compute_language_model_loss
+    _subclass(model, compute_language_model_loss=lambda *arguments: 2 * stock(*arguments))
+
+
+def biased_head(model):
+    model.output_layer.bias = torch.nn.Parameter(torch.linspace(-1, 1, 64))
+
+
+def autocast(model):
+    torch.set_autocast_enabled("cuda", True)
+
+
+FOUND = {
+    support.FSDP: fsdp,
+    support.OWN_DISPATCHER: own_dispatcher,
+    support.OWN_MOE_LAYER: own_moe_layer,
+    support.NEEDS_LOGITS: gathered_logits,
+    support.WRAPPED_HEAD: hooked_head,
+    support.CHANGED_LOGITS: changed_logits,
+    support.OWN_LOSS: own_loss,
+    support.UNUSUAL_HEAD: biased_head,
+    support.CASTING_HEAD: autocast,
+}
+TESTED_BELOW = support.CORE_MTP, support.UNMASKED_MTP, support.MTP_METRICS
+# In test_plain_program, test_allocator, and the parity scenario `unknown_tower`.
+TESTED_ELSEWHERE = support.TENSOR_SUBCLASS, support.MEMORY_POOL, support.NCCL_REGISTRATION, support.OTHER_ALLOCATOR
+TESTED_ELSEWHERE += (support.UNKNOWN_TOWER,)
+
+
+def test_every_rule_has_a_test():
+    by_sign = [r for r in support.RULES if any(sign.option or support.SEGMENTS in r.patches for sign in r.signs)]
+    assert {*by_sign, *FOUND, *TESTED_BELOW, *TESTED_ELSEWHERE} == set(support.RULES)
+
+
+def _with_found(change, patches):
+    model = build(**FULL_RECOMPUTE)
+    change(model)
+    use()
+    expected = step(model)
+    use(*PATCH_NAMES, gpu_gib=0, chunk_tokens=16)
+    assert_same(step(model), expected)
+    return [_row_after_a_step(model, patch) for patch in patches]
+
+
+@pytest.mark.parametrize("rule", FOUND, ids=lambda rule: FOUND[rule].__name__)
+def test_what_a_patch_finds_in_a_live_object_stops_it_and_leaves_stocks_result(rule):
+    (rows,) = warm.call(_with_found, FOUND[rule], IN_EVERY_STEP.intersection(rule.patches))
+    assert rows and all(row["state"] == "skipped" and rule.label in row["reason"] for row in rows), rows
+
+
+def _mtp_causes():
+    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+
+    from megatron_memfix.patches import cross_entropy
+    from megatron_memfix.patches.hosts import mcore, swift3, swift4
+
+    MTPLossLoggingHelper.save_metrics_to_tracker = None
+    config = replace(build().config, mtp_num_layers=1)
+    model = SimpleNamespace(config=config, mtp_process=True, training=True)
+    return [str(*cross_entropy._mtp_causes(each.HOST, model)) for each in (mcore, swift3, swift4)]
+
+
+def test_each_host_has_its_own_rule_for_mtp_heads():
+    assert warm.call(_mtp_causes) == [[rule.label for rule in TESTED_BELOW]]
+
+
+def _without(name):
+    owner, _, attribute = name.rpartition(".")
+    delattr(sys.modules[owner], attribute)
+    model = build(**FULL_RECOMPUTE)
+    use()
+    expected = step(model)
+    use(*PATCH_NAMES, gpu_gib=0, chunk_tokens=16)
+    assert_same(step(model), expected)
+    return {name for name, row in report.snapshot()["patches"].items() if "this torch lacks" in row["reason"]}
+
+
+def test_a_missing_private_call_stops_only_the_patches_that_need_it():
+    (stopped,) = warm.call(_without, "torch._C._will_engine_execute_node")
+    assert stopped == {"cross_entropy", "vision", "moe_tiles"}

@@ -1,0 +1,93 @@
+"""The support table's names, and the planner's reading of it."""
+
+import dataclasses
+import json
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.plan_accuracy import FULL, read_job
+from megatron_memfix.patches import PATCH_NAMES
+from megatron_memfix.rules import support
+from megatron_memfix.tools.job.releases import known_flags, parse_version
+from megatron_memfix.tools.plan import architecture, memory, standing
+from megatron_memfix.tools.plan.command import plan
+
+SIGNS = [pytest.param(rule, sign, id=sign.name) for rule in support.RULES for sign in rule.signs]
+
+
+def job_of(model, flags=""):
+    words = f"--gpus 8 --max-length 131072 -- --model Qwen/{model} --tuner_type lora --packing true {FULL} {flags}"
+    return read_job(words.split())
+
+
+def moe_job(flags=""):
+    return job_of("Qwen3-30B-A3B", f"--expert_model_parallel_size 8 {flags}")
+
+
+def said(job):
+    return " ".join(finding.message for finding in plan(job).findings)
+
+
+def test_rules_name_only_patches_and_flags_that_exist():
+    assert {patch for rule in support.RULES for patch in rule.patches} <= {*PATCH_NAMES, *support.FEATURES}
+    signs = [each for rule in support.RULES for sign in rule.signs for each in (sign, sign.only_with) if each]
+    assert {sign.flag for sign in signs} - {""} <= known_flags().keys()
+
+
+def _config_fields():
+    from megatron.core import __version__
+    from megatron.core.transformer import TransformerConfig
+
+    return parse_version(__version__)[:2], {field.name for field in dataclasses.fields(TransformerConfig)}
+
+
+@pytest.mark.slow
+def test_each_option_is_a_field_from_its_release_on():
+    """The newest stack runs this too, so a name that no release has fails there at the latest."""
+    from tests.parity import warm
+
+    ((release, fields),) = warm.call(_config_fields)
+    options = {sign.option: sign.since for rule in support.RULES for sign in rule.signs if sign.option}
+    assert options.keys() & fields == {name for name, since in options.items() if since <= release}
+    assert max(options.values()) <= (0, 21)
+
+
+@pytest.mark.parametrize(("rule", "sign"), SIGNS)
+def test_the_planner_credits_no_patch_that_a_rule_stops(rule, sign):
+    job = job_of("Qwen3-VL-235B-A22B-Instruct")
+    model = architecture.read(job.config)
+    everything = standing.active(job, model)
+    assert everything == {*PATCH_NAMES, *support.FEATURES}
+    if sign.name in known_flags():
+        job = job.with_flags({sign.name: sign.example})
+    else:
+        job = job.with_flags({"megatron_extra_kwargs": json.dumps({sign.option: sign.example})})
+    features = {feature for feature, patch in support.FEATURES.items() if patch in rule.patches}
+    assert everything - standing.active(job, model) == {*rule.patches, *features}
+
+
+@pytest.mark.parametrize("flags", ["--fp8_format e4m3", "--fp4_format e2m1", "--use_megatron_fsdp true"])
+def test_a_job_that_fits_only_with_the_patches_that_stand_aside_does_not_fit(flags):
+    assert plan(moe_job()).memfix.fits and not plan(moe_job(flags)).memfix.fits
+
+
+def test_grpo_and_a_saved_head_keep_their_logits():
+    grpo = replace(moe_job(), command="rlhf").with_flags({"rlhf_type": "grpo"})
+    for job in (grpo, job_of("Qwen3-8B", "--modules_to_save word_embeddings output_layer")):
+        result = plan(job)
+        assert result.memfix.highs["logits"] == result.stock.highs["logits"] > 100
+
+
+def test_swift_3_keeps_the_logits_of_its_mtp_heads():
+    job = moe_job("--mtp_num_layers 1")
+    model = architecture.read(job.config)
+    chunked, whole = (memory.estimate(replace(job, swift_version=v), model, True) for v in ((4, 6), (3, 12)))
+    assert whole.highs["logits"] > 50 * chunked.highs["logits"]
+
+
+def test_the_plan_gives_every_reason_and_only_for_parts_that_the_model_has():
+    flags = "--fp8_format e4m3 --moe_expert_capacity_factor 2"
+    assert "FP8 (fp8_format): moe_tiles, moe_offload, checkpoint_offload." in said(moe_job(flags))
+    assert "a capacity limit (moe_expert_capacity_factor): moe_tiles." in said(moe_job(flags))
+    assert "moe_tiles" not in said(job_of("Qwen3-8B", flags))
