@@ -1,4 +1,4 @@
-"""What each ms-swift release accepts on the `megatron sft` command line, from 3.3 to 4.6."""
+"""What each ms-swift release accepts on the `megatron sft` command line. `record_release` writes the table."""
 
 import json
 from dataclasses import dataclass
@@ -8,8 +8,20 @@ from typing import Any
 
 Version = tuple[int, ...]
 
-OLDEST: Version = (3, 3)
-NEWEST: Version = (4, 6)
+
+def parse_version(text: str) -> Version:
+    """`3.11.0.dev0` gives (3, 11, 0)."""
+    parts = text.removeprefix("v").split(".")
+    return tuple(int(part) for part in parts[:2] + [part for part in parts[2:3] if part.isdecimal()])
+
+
+def show(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+TABLE_FILE = Path(__file__).with_name("swift_flags.json")
+_TABLE = json.loads(TABLE_FILE.read_bytes())
+OLDEST, NEWEST = parse_version(_TABLE["releases"][0]), parse_version(_TABLE["releases"][-1])
 
 RENAMED = {
     "adapter_load": "mcore_adapter",
@@ -58,26 +70,19 @@ class Flag:
         return earlier[-1] if earlier else None
 
 
-def parse_version(text: str) -> Version:
-    """`3.11.0.dev0` gives (3, 11, 0)."""
-    parts = text.removeprefix("v").split(".")
-    return tuple(int(part) for part in parts[:2] + [part for part in parts[2:3] if part.isdecimal()])
-
-
-def show(version: Version) -> str:
-    return ".".join(map(str, version))
-
-
-@cache
-def known_flags() -> dict[str, Flag]:
-    table = json.loads(Path(__file__).with_name("swift_flags.json").read_bytes())
+def read_flags(table: dict[str, Any]) -> dict[str, Flag]:
     return {
         name: Flag(
             type=row["type"],
             choices=tuple(row.get("choices", ())),
-            since=parse_version(row["since"]) if "since" in row else OLDEST,
-            until=parse_version(row["until"]) if "until" in row else NEWEST,
+            since=parse_version(row.get("since", table["releases"][0])),
+            until=parse_version(row.get("until", table["releases"][-1])),
             defaults=tuple((parse_version(since), value) for since, value in row.get("defaults", {}).items()),
         )
-        for name, row in table.items()
+        for name, row in table["flags"].items()
     }
+
+
+@cache
+def known_flags() -> dict[str, Flag]:
+    return read_flags(_TABLE)
