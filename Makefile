@@ -10,7 +10,7 @@ NODE_MACHINE ?= x86_64
 STACKS ?= $(basename $(notdir $(wildcard requirements/stacks/*.txt)))
 # Much of a test's time is one process importing, so two files run at once.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-STACK_TESTS ?= tests/parity/test_parity.py tests/patches
+STACK_TESTS ?= tests/parity/test_parity.py tests/patches tests/job/test_record_release.py
 
 # Compiling all that pip installs takes minutes, so Python caches what it imports.
 unexport PYTHONDONTWRITEBYTECODE
