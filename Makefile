@@ -10,7 +10,12 @@ NODE_MACHINE ?= x86_64
 STACKS ?= $(basename $(notdir $(wildcard requirements/stacks/*.txt)))
 # Much of a test's time is one process importing, so two files run at once.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-STACK_TESTS ?= tests/parity/test_parity.py tests/patches tests/job/test_record_release.py
+# What a stack runs. Only a plain program can use megatron-core from 0.20, and Transformer Engine's releases differ
+# in how they accumulate gradients and what they save.
+PLAIN_TESTS := tests/rules tests/patches/test_plain_program.py tests/patches/test_parts.py tests/patches/test_standing_aside.py
+STACK_TESTS ?= -m "not extended" tests/parity/test_parity.py tests/job/test_record_release.py $(PLAIN_TESTS)
+stack-core-0.2%: STACK_TESTS = $(PLAIN_TESTS) tests/patches/test_without_a_trainer.py
+stack-te-%: STACK_TESTS = tests/parity/test_parity.py -k "bf16_lora or bf16_full_trained_tower or bf16_offload"
 
 # Compiling all that pip installs takes minutes, so Python caches what it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -62,14 +67,11 @@ lint: $(READY)
 stacks: $(addprefix stack-,$(STACKS))
 
 stack-%: .stacks/% $(READY)
-	PYTHONPATH=$(abspath $<) $(BIN)/pytest $(STACK_TESTS)
+	env -u MEGATRON_LM_PATH PYTHONPATH=$(abspath $<) $(BIN)/pytest $(STACK_TESTS)
 
 stack-swift-3.%: .stacks/swift-3.% $(READY)
-ifdef MEGATRON_LM_PATH
+	$(if $(MEGATRON_LM_PATH),,$(error $@ needs MEGATRON_LM_PATH: a checkout of Megatron-LM's core_r0.15.0))
 	PYTHONPATH=$(abspath $<):$(MEGATRON_LM_PATH) $(BIN)/pytest $(STACK_TESTS)
-else
-	@echo "$@ is skipped: set MEGATRON_LM_PATH to a checkout of Megatron-LM's core_r0.15.0."
-endif
 
 torch-2.6: $(OLDEST_VENV)/.memfix-ready
 	$(OLDEST_VENV)/bin/python -m benchmarks.gpu.wheels --wheels $(WHEELS) run pytest \
@@ -81,8 +83,8 @@ wheels:
 gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu.node --wheels $(WHEELS) $(GPU_OPTIONS)
 
-$(READY): requirements/dev.txt pyproject.toml setup.py
-	$(call set_up,-r $< -e .)
+$(READY): requirements/dev.txt requirements/constraints.txt pyproject.toml setup.py megatron_memfix.pth
+	$(call set_up,-r $< -c requirements/constraints.txt -e .)
 
 $(OLDEST_VENV)/.memfix-ready: requirements/oldest-torch.txt
 	$(call set_up,-r $<)

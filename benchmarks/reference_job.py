@@ -1,4 +1,4 @@
-"""Traces the reference job, and makes the tables and the plot of docs/reference-job.md.
+"""Traces the reference job, into the results file and the plot of docs/reference-job.md.
 
 python -m benchmarks.reference_job            # about half an hour on two cores
 python -m benchmarks.reference_job --redraw   # from the saved figures
@@ -32,19 +32,12 @@ class Case(NamedTuple):
 
 
 CASES = [
-    *(
-        Case(tokens, mode, skew)
-        for tokens, mode in ((32768, "default"), (32768, "least"), (131072, "least"))
-        for skew in (1, 16)
-    ),
-    *(Case(262144, mode, skew) for mode in ("least", "default") for skew in (1, 16)),
-    *(Case(tokens, "stock") for tokens in (9000, 32768, 65536, 131072)),
+    *(Case(tokens, "stock") for tokens in (32768, 65536, 131072)),
     Case(32768, "stock", 4),
-    Case(9000, "default"),
-    Case(131072, "default"),
-    *(Case(tokens, "stock", text_only=True) for tokens in (9000, 32768, 65536)),
+    *(Case(tokens, mode) for mode in ("default", "least") for tokens in (32768, 131072, 262144)),
+    Case(262144, "default", 16),
     Case(1048576, "default", context_parallel=4),
-    Case(1048576, "least", 16, context_parallel=4),
+    *(Case(tokens, "stock", text_only=True) for tokens in (32768, 65536)),
 ]
 
 
@@ -52,7 +45,7 @@ def reference_job(case: Case) -> Job:
     options = f"--gpus 64 --host-memory 2048 --max-length {case.tokens} --skew {case.skew}".split()
     job = read_job([str(ROOT / "examples/qwen3_vl_235b_lora.sh"), *options])
     job = job.with_flags({"context_parallel_size": case.context_parallel, "lora_dropout": 0.05 * (not case.text_only)})
-    if case.context_parallel > 1:  # the script's loaders would hold more pixels than a node has memory
+    if case.context_parallel > 1:  # The script's four loaders per rank would leave the host little to spare.
         job = job.with_flags({"dataloader_num_workers": 1})
     env = job.env | ({settings.GPU_GIB: "0"} if case.mode == "least" else {})
     return replace(job, env=env, video_share=0 if case.text_only else job.video_share)
@@ -67,26 +60,6 @@ def measure(case: Case) -> dict[str, Any]:
     row["backward"] = {term: round(size / GIB, 3) for term, size in traces[0].moments["backward"].items()}
     print(case, f"{traces[0].peak / GIB:.1f} GiB in {row['seconds']} s", flush=True)
     return row
-
-
-def table(rows: list[dict[str, Any]]) -> str:
-    lines = ["| Tokens | Run | Skew | CP | Peak, GiB | Card needed | Fits | Pinned a node |", "|---" * 8 + "|"]
-    for row in sorted(rows, key=lambda row: (row["text_only"], row["mode"] != "stock", row["tokens"], row["mode"])):
-        run = {"stock": "stock", "default": "memfix", "least": "memfix, `GPU_GIB=0`"}[row["mode"]]
-        cells = (
-            f"{row['tokens']:,}",
-            run + ", text, no dropout" * row["text_only"],
-            row["skew"],
-            row["context_parallel"],
-        )
-        sizes = (
-            f"{row['peak_gib']:.1f}",
-            f"{row['needed_gib']:.1f}",
-            "yes" if row["fits"] else "no",
-            f"{row['host_gib']:.0f}",
-        )
-        lines.append("| " + " | ".join(map(str, (*cells, *sizes))) + " |")
-    return "\n".join(lines)
 
 
 def draw(rows: list[dict[str, Any]]) -> None:
@@ -116,7 +89,7 @@ def draw(rows: list[dict[str, Any]]) -> None:
     axes.text(270_000, job.gpu_gib + 2, "H800: 79.6 GiB, with CUDA and NCCL in grey", ha="right")
     ticks = [32768, 65536, 131072, 196608, 262144]
     axes.set_xticks(ticks, [f"{tick // 1024}k" for tick in ticks])
-    axes.set(xlim=(0, 272_000), ylim=(0, 125), xlabel="Tokens a sample", ylabel="Peak of live tensors, GiB")
+    axes.set(xlim=(0, 272_000), ylim=(0, 125), xlabel="Tokens per sample", ylabel="Peak of live tensors, GiB")
     axes.set_title("Qwen3-VL-235B-A22B, LoRA, 64 GPUs (traced, not run)")
     axes.legend(loc="upper right", frameon=False)
     figure.savefig(PLOT, dpi=110)
@@ -130,9 +103,7 @@ def main() -> None:
             rows = list(pool.map(measure, CASES))
         RESULTS.parent.mkdir(exist_ok=True)
         RESULTS.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
-    rows = json.loads(RESULTS.read_text())
-    print(table(rows))
-    draw(rows)
+    draw(json.loads(RESULTS.read_text()))
 
 
 if __name__ == "__main__":

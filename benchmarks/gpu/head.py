@@ -6,6 +6,7 @@ job needs a loss for each token, and memfix is told nothing about the sum.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 
 import torch
 import torch.distributed as dist
@@ -65,11 +66,11 @@ def memfix(problem: Problem) -> Run:
     """A trained head adds to an fp32 `main_grad`, as in a job. The peers return a 16-bit gradient, which is cheaper."""
     weight_VD = problem.weight_VD
     chunk_tokens = loss_chunk_tokens(len(weight_VD), weight_VD.element_size(), None)
-    losses = partial(linear_cross_entropy, chunk_tokens=chunk_tokens, find_main_grad=lambda _: main_grad_VD)
+    losses = partial(linear_cross_entropy, chunk_tokens=chunk_tokens, find_main_grad=attrgetter("main_grad"))
     step = problem.step(lambda *arguments: losses(*arguments).sum())
     if not weight_VD.requires_grad:
         return step
-    main_grad_VD = torch.zeros_like(weight_VD, dtype=torch.float32)
+    main_grad_VD = weight_VD.main_grad = torch.zeros_like(weight_VD, dtype=torch.float32)
     return lambda: (*step()[:2], main_grad_VD)
 
 

@@ -17,12 +17,12 @@ class Event(Enum):
     SAVE = auto()
 
 
-class _Listeners(defaultdict[Event, list[tuple[str, Callable[[], None]]]]):
+class _Listeners(defaultdict[Event, list[tuple[str, Callable[[], object]]]]):
     def __init__(self) -> None:
         super().__init__(list)
 
 
-def subscribe(owner: str, event: Event, listener: Callable[[], None]) -> None:
+def subscribe(owner: str, event: Event, listener: Callable[[], object]) -> None:
     session.state(_Listeners)[event].append((owner, listener))
 
 

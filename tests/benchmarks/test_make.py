@@ -19,7 +19,9 @@ def make(*arguments, **variables):
 
 def installs(target, venv):
     """The commands that would alter the environment. A stack goes into a folder of its own."""
-    run = make("--dry-run", "--always-make", target, f"VENV={venv}", f"OLDEST_VENV={venv}-oldest")
+    run = make(
+        "--dry-run", "--always-make", target, f"VENV={venv}", f"OLDEST_VENV={venv}-oldest", "MEGATRON_LM_PATH=lm"
+    )
     assert run.returncode == 0, run.stderr
     writes = "pip install", "-m venv", f"touch {venv}"
     return [line for line in run.stdout.splitlines() if any(w in line for w in writes) and "--target" not in line]
@@ -54,3 +56,8 @@ def test_without_a_gpu_make_gpu_fails_before_it_downloads_or_tests(tmp_path):
     run = make("gpu", f"PYTHON={sys.executable}", f"WHEELS={tmp_path}/wheels", CUDA_VISIBLE_DEVICES="")
     assert run.returncode and "finds no GPU" in run.stderr
     assert "passed" not in run.stdout and not list(tmp_path.iterdir())
+
+
+def test_a_stack_that_cannot_run_fails():
+    run = make("--dry-run", "stack-swift-3.11", "MEGATRON_LM_PATH=")
+    assert run.returncode and "needs MEGATRON_LM_PATH" in run.stderr

@@ -89,6 +89,7 @@ def finish(nodes):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_cluster_sweep_survives_a_killed_run_and_a_hang_and_resumes(tmp_path):
     nodes = start_nodes(tmp_path, "--lengths", "192", "--stall-minutes", "0.01")
     finish(nodes)

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 
 NEWEST_SWIFT_ONLY = "dpo", "glm4_5v", "deepseek_v3", *(name for name in SCENARIOS if "mtp" in name)
 EVERY_TIME = "tp2_ep2_video", "pp2", "dp2_trained_tower_fused", "tied_tp2_evaluation", "no_recompute_offload"
-EVERY_TIME += "bf16_lora", "bf16_cp2_tied_triton", "all_tokens_to_one_rank"
+EVERY_TIME += "bf16_lora", "bf16_cp2_tied_triton", "all_tokens_to_one_rank", "triton_kernels", "cp2_packing"
 
 
 @pytest.mark.parametrize(

@@ -217,7 +217,6 @@ def test_demo(tmp_path):
     assert len(losses) == 4 and losses[-1] < losses[0]
 
 
-@pytest.mark.extended
 def test_doctor(tmp_path):
     printed = memfix("doctor", tmp_path=tmp_path)
     assert len(re.findall(r"^ok ", printed, re.MULTILINE)) == 6 + len(PATCH_NAMES)

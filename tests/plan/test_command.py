@@ -54,10 +54,10 @@ def test_a_users_text_is_not_markup(capsys):
 
 
 def test_planning_imports_no_torch():
-    code = "import sys; from megatron_memfix.cli import main; main(sys.argv[1:]); sys.exit('torch' in sys.modules)"
+    code = "import sys; from megatron_memfix.tools.cli import main; main(); sys.exit('torch' in sys.modules)"
     words = ["plan", EXAMPLES / "qwq_32b_full.sh"]
     done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
-    assert done.returncode == 0 and "Suggestions" in done.stdout
+    assert done.returncode == 0 and "Suggestions" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -85,4 +85,6 @@ def test_which_side_has_expandable_segments(env, flags, expandable):
     for patched, expected in zip((False, True), expandable, strict=True):
         own, least = (memory.estimate(each, model, patched).reserved_gib for each in (job, chosen))
         assert own == least if expected else own > least
-    assert ("expandable segments" in said(plan(job)).lower().replace("stock runs without expandable segments", "")) == (not expandable[1] and settings.SKIP not in env)
+    assert ("expandable segments" in said(plan(job)).lower().replace("stock runs without expandable segments", "")) == (
+        not expandable[1] and settings.SKIP not in env
+    )

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import plan_accuracy
 from benchmarks.plan_accuracy import FULL, read_job
-from benchmarks.reference_job import Case, reference_job
+from benchmarks.reference_job import RESULTS, Case, reference_job
 from megatron_memfix.rules import settings
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools.cli import main
@@ -38,7 +38,6 @@ def tiny_job_words(tiny):
 
 
 @slow
-@pytest.mark.extended
 def test_a_traced_peak_is_a_real_runs(tiny):
     job = read_job(tiny_job_words(tiny))
     job = replace(job, env={settings.GPU_GIB: "0", settings.CHUNK_TOKENS: "64", "VIDEO_MAX_TOKEN_NUM": "16"})
@@ -59,11 +58,13 @@ def test_the_command_prints_only_json_and_shows_progress(tiny, capsys):
     assert result["memfix"]["peak_gib"] < result["stock"]["peak_gib"] and "step 2 of 2" in progress
 
 
+def cut(job):
+    return replace(job, config=job.config | {"text_config": job.config["text_config"] | {"num_hidden_layers": LAYERS}})
+
+
 def reference_requests():
     """The reference job cut to a few layers: stock, as one tile, and in many."""
-    job = reference_job(Case(32768, "default"))
-    text = job.config["text_config"] | {"num_hidden_layers": LAYERS}
-    job = replace(job, config=job.config | {"text_config": text})
+    job = cut(reference_job(Case(32768, "default")))
     least = replace(job, env=job.env | {settings.GPU_GIB: "0"})
     return [Request(job, False), Request(job, True), Request(least, True)]
 
@@ -97,7 +98,7 @@ def test_two_ranks_share_the_frozen_tower():
 
 
 @slow
-def test_no_more_waits_for_the_device_a_layer_at_any_tile_count():
+def test_no_more_syncs_per_layer_at_any_tile_count():
     assert work("syncs", "moe_buffers") == [2 * LAYERS] * 3
     one_tile, tiled = (trace.patches["moe_tiles"]["calls"] for trace in reference_traces()[1:])
     assert tiled >= 4 * one_tile == 4 * 2 * 2 * LAYERS
@@ -107,6 +108,23 @@ def test_no_more_waits_for_the_device_a_layer_at_any_tile_count():
 def test_a_job_that_fits_offloads_nothing():
     _, default, least = reference_traces()
     assert (default.host, least.host) == (0, LAYERS * GIB // 8)
+
+
+@slow
+def test_the_headline_length_has_one_peak_under_any_routing():
+    jobs = (cut(reference_job(Case(262_144, "least", skew))) for skew in (1, 16))
+    even, skewed = workers.run_all([Request(job, True) for job in jobs])
+    assert skewed.peak == pytest.approx(even.peak, rel=0.01)
+    assert skewed.patches["moe_tiles"]["calls"] > 2 * even.patches["moe_tiles"]["calls"]
+
+
+def test_the_whole_reference_job_is_planned_as_it_was_traced():
+    rows = json.loads(RESULTS.read_text())
+    assert any(row["fits"] and (row["tokens"], row["skew"], row["mode"]) == (262_144, 16, "default") for row in rows)
+    for row in rows:
+        job = reference_job(Case(*(row[name] for name in Case._fields)))
+        planned = memory.estimate(job, architecture.read(job.config), row["mode"] != "stock")
+        assert planned.fits == row["fits"] and planned.peak_gib == pytest.approx(row["peak_gib"], rel=0.05), row
 
 
 @slow

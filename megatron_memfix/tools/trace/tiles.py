@@ -20,4 +20,4 @@ def abridge(ledger: Ledger) -> None:
         if len(schedule) > 1:
             yield schedule[len(schedule) - 1]
 
-    Schedule.__iter__ = some_tiles  # type: ignore[assignment, method-assign]
+    Schedule.__iter__ = some_tiles  # type: ignore[method-assign]

@@ -1,19 +1,15 @@
 """Assignments, and the built-in commands that change a shell's variables."""
 
-from typing import TYPE_CHECKING
-
 from tree_sitter import Node
 
 from megatron_memfix.tools.job.launch import Word, hole, holes
 from megatron_memfix.tools.job.shell import conditions
 from megatron_memfix.tools.job.shell.conditions import Outcome
 from megatron_memfix.tools.job.shell.state import ShellState
-
-if TYPE_CHECKING:
-    from megatron_memfix.tools.job.shell.interpreter import Interpreter
+from megatron_memfix.tools.job.shell.words import Expander
 
 
-def assign(shell: "Interpreter", node: Node) -> str:
+def assign(shell: Expander, node: Node) -> str:
     """Carries out `NAME=...`, `NAME+=...` or `NAME[i]=...`, and returns the name."""
     target, right = node.children[0], node.child_by_field_name("value")
     name = _name(shell, node)
@@ -33,14 +29,14 @@ def assign(shell: "Interpreter", node: Node) -> str:
     return name
 
 
-def forget(shell: "Interpreter", node: Node) -> None:
+def forget(shell: Expander, node: Node) -> None:
     """Whatever a statement with a syntax error assigns is unknown."""
     for child in (node, *node.named_children):
         if child.type == "variable_assignment":
             shell.state.assign(_name(shell, child), (Word(hole("$(unreadable...)"), shell.line, True),))
 
 
-def declare(shell: "Interpreter", node: Node) -> None:
+def declare(shell: Expander, node: Node) -> None:
     """`export`, `declare`, `local`, `readonly` and `unset`."""
     keyword, state = node.children[0].type, shell.state
     options = "".join(text for child in node.named_children if (text := shell.source.text(child)).startswith("-"))
@@ -71,7 +67,7 @@ def restore(state: ShellState, hidden: ShellState) -> None:
     state.variables |= hidden.variables
 
 
-def run(shell: "Interpreter", name: str, words: list[Word]) -> Outcome | None:
+def run(shell: Expander, name: str, words: list[Word]) -> Outcome | None:
     """The outcome of a built-in command, or None if it is not one."""
     state, texts = shell.state, [word.text for word in words]
     match [name, *texts]:
@@ -101,5 +97,5 @@ def run(shell: "Interpreter", name: str, words: list[Word]) -> Outcome | None:
     return True
 
 
-def _name(shell: "Interpreter", assignment: Node) -> str:
+def _name(shell: Expander, assignment: Node) -> str:
     return shell.source.text(assignment.children[0]).partition("[")[0]

@@ -48,7 +48,6 @@ class Interpreter(Expander):
         self.tested: dict[str, int] = {}  # the unset variables that a condition read
         self.unreadable: dict[int, str] = {}  # statements with a syntax error, by line
         self.functions: dict[str, tuple[Source, Node]] = {}
-        self.locals: list[ShellState] = []  # for each running function, what `local` has hidden
         self._undecided: tuple[str, ...] = ()
         self._guessing = False
 

@@ -32,6 +32,7 @@ class Expander:
     def __init__(self, source: Source, state: ShellState, allowance: Allowance) -> None:
         self.source, self.state, self.allowance = source, state, allowance
         self.unset: dict[str, int] = {}  # the variables that were read without being set, and where first
+        self.locals: list[ShellState] = []  # for each running function, what `local` has hidden
         self.line = 1
 
     def words(self, nodes: Iterable[Node]) -> list[Word]:

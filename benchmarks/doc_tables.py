@@ -1,0 +1,83 @@
+"""Rewrites the docs' tables that come from code or from a results file: `python -m benchmarks.doc_tables`."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import reference_job
+from megatron_memfix.rules import support
+from megatron_memfix.rules.signs import Sign
+
+ROOT = Path(__file__).parents[1]
+# A page marks a table's place with `<!-- table: NAME -->` before it, and `<!-- end -->` after it.
+MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+RUNS = {"stock": "stock", "default": "memfix", "least": "memfix, `GPU_GIB=0`"}
+
+
+def markdown(heading: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (heading, ["---"] * len(heading), *rows))
+
+
+def standing_aside() -> str:
+    def setting(sign: Sign) -> str:
+        return f"`--{sign.flag}`" if sign.flag else f"`{sign.option}`"
+
+    rows = (
+        (
+            rule.label[0].upper() + rule.label[1:],
+            ", ".join(map(setting, rule.signs)),
+            ", ".join(name if name in support.FEATURES else f"`{name}`" for name in rule.patches),
+        )
+        for rule in support.RULES
+    )
+    return markdown(("With", "Setting", "Left to stock"), rows)
+
+
+def reference_peaks() -> str:
+    rows = [row for row in json.loads(reference_job.RESULTS.read_text()) if not row["text_only"]]
+    cells = (
+        (
+            *(f"{row['tokens']:,}", RUNS[row["mode"]], row["skew"], row["context_parallel"]),
+            *(f"{row['peak_gib']:.1f}", f"{row['needed_gib']:.1f}", "yes" if row["fits"] else "no"),
+            f"{row['host_gib']:.0f}",
+        )
+        for row in sorted(rows, key=lambda row: (row["mode"] != "stock", row["tokens"], row["mode"], row["skew"]))
+    )
+    return markdown(("Tokens", "Run", "Skew", "CP", "Peak, GiB", "Card needed", "Fits", "Pinned per node"), cells)
+
+
+def reference_terms() -> str:
+    runs = [row for row in json.loads(reference_job.RESULTS.read_text()) if row["text_only"]]
+    lines = (
+        ("Weights, gradients and optimizer", ("weights", "gradients", "optimizer"), ""),
+        ("Layer inputs kept for recompute", ("layer_inputs",), "`checkpoint_offload`"),
+        ("Gradients of those inputs, leaked", ("leaked_gradients",), "`dispatcher_leak`"),
+        ("One layer's activations", ("activations", "other"), ""),
+        ("One layer's permuted tokens, and all layers' routing maps", ("moe_buffers",), "`moe_tiles`"),
+    )
+    rows = [
+        (label, *(f"{sum(run['backward'].get(term, 0) for term in terms):.1f}" for run in runs), patch)
+        for label, terms, patch in lines
+    ]
+    rows.append(("**Sum**", *(f"**{sum(run['backward'].values()):.1f}**" for run in runs), ""))
+    logits = (f"{run['logits_gib']:.1f}" for run in runs)
+    rows.append(("Logits and loss, which make a higher peak before backward", *logits, "`cross_entropy`"))
+    return markdown(("Term", *(f"{run['tokens']:,} tokens" for run in runs), "Removed by"), rows)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    table.__name__: table for table in (standing_aside, reference_peaks, reference_terms)
+}
+
+
+def pages() -> dict[Path, str]:
+    """Each page, as it should read."""
+    files = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    return {file: MARKED.sub(lambda at: at[1] + TABLES[at[2]]() + at[3], file.read_text()) for file in files}
+
+
+if __name__ == "__main__":
+    for page, text in pages().items():
+        page.write_text(text)
