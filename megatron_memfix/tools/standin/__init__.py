@@ -21,11 +21,13 @@ def install(device: str = "cpu") -> None:
         return
     if imported := {"transformer_engine", "megatron.core"} & sys.modules.keys():
         raise RuntimeError(f"install the stand-in before {min(imported)} is imported")
-    from . import apex, cuda, engine, extension, imitation, interpreter, linear_attention
+    from . import apex, cuda, engine, extension, imitation, interpreter, linear_attention, named_devices, older_python
 
     _installed = True
+    older_python.install()
     if device != "cuda":
         cuda.install(device)
+        named_devices.install()
         interpreter.install()
     if engine.release():
         extension.install(device)

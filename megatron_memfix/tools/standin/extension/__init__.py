@@ -28,7 +28,7 @@ def install(device: str) -> None:
     publish(f"{source.PACKAGE}.pytorch.onnx_extensions", {"__getattr__": _unimplemented})  # It needs three packages.
     # These choose Transformer Engine's own Python over two more kernels.
     os.environ |= {"NVTE_UNFUSED_FP8_UPDATE": "1", "NVTE_MASKED_SOFTMAX_FUSION": "0"}
-    sys.meta_path.insert(0, source.Finder(device))
+    sys.meta_path.insert(0, source.finder(device))
     engine = importlib.import_module(f"{source.PACKAGE}.pytorch")
     attention.install()
     if device != "cuda":

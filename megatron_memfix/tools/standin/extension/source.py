@@ -1,11 +1,10 @@
 """Imports Transformer Engine's own Python with the few edits that let it run without its libraries or a GPU."""
 
-import re
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import CodeType, ModuleType
 from typing import Any
 
 import torch
+
+from ..edited_source import Finder
 
 PACKAGE = "transformer_engine"
 
@@ -41,33 +40,8 @@ def _empty_of_nan(*args: Any, **kwargs: Any) -> torch.Tensor:
     return tensor
 
 
-class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, edits: dict[str, Any]) -> None:
-        super().__init__(name, path)
-        self.edits = edits
-
-    def get_code(self, name: str) -> CodeType:
-        """Cached bytecode is neither read nor written, since it is of the unedited source."""
-        source = self.get_source(name) or ""
-        for pattern, replacement in self.edits.items():
-            source = re.sub(pattern, replacement, source)
-        return self.source_to_code(source, self.path)
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["_empty_of_nan"] = _empty_of_nan
-        super().exec_module(module)
-
-
-class Finder:
-    def __init__(self, device: str) -> None:
-        self.edits: dict[str, Any] = dict(WITHOUT_LIBRARIES)
-        if device != "cuda":
-            self.edits |= ON_DEVICE[device] | WITHOUT_GPU | {r'("|\.is_)\{device\}': rf"\g<1>{device}"}
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name.partition(".")[0] != PACKAGE:
-            return None
-        spec = PathFinder.find_spec(name, path)
-        if spec is not None and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path, self.edits)
-        return spec
+def finder(device: str) -> Finder:
+    edits: dict[str, Any] = dict(WITHOUT_LIBRARIES)
+    if device != "cuda":
+        edits |= ON_DEVICE[device] | WITHOUT_GPU | {r'("|\.is_)\{device\}': rf"\g<1>{device}"}
+    return Finder((PACKAGE,), edits, _empty_of_nan=_empty_of_nan)
