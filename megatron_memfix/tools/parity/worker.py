@@ -14,9 +14,10 @@ import torch
 
 from megatron_memfix.patches.common.hooks import arguments
 from megatron_memfix.tools import standin
-from megatron_memfix.tools.parity import earlier_swift
+from megatron_memfix.tools.parity import earlier_swift, megatron_lm_worker
 from megatron_memfix.tools.parity.effects import Effects
 from megatron_memfix.tools.parity.hooks import wrap
+from megatron_memfix.tools.parity.megatron_lm import PretrainRun
 from megatron_memfix.tools.parity.runs import RUN_FILE, Run, swift_version
 
 TRAINER = "swift.megatron.trainers.base"
@@ -30,18 +31,25 @@ def start() -> None:
         os.environ["TRITON_INTERPRET"] = "1"  # Transformer Engine's own Triton kernels read this as they are imported.
         standin.install()
         os.environ["TRITON_INTERPRET"] = str(int(run.interpret_kernels))
+    recorder = Recorder(run, file.parent)
+    if isinstance(run, PretrainRun):
+        megatron_lm_worker.install(file.parent, recorder.effects)
+    else:
+        _join_swift(run, recorder)
+    wrap("megatron.core.distributed", "DistributedDataParallel.__init__", recorder.take_model)
+    wrap("megatron.core.optimizer", "ChainedOptimizer.step", recorder.step)
+    for plugin in run.plugins:
+        pkgutil.resolve_name(plugin)()
+
+
+def _join_swift(run: Run, recorder: "Recorder") -> None:
     if swift_version() < (4, 6):
         earlier_swift.install(run.on_gpu)
     for templates in QWEN_TEMPLATES:
         wrap(templates, "Qwen2VLTemplate.encode", _use_own_vision_ids)
-    recorder = Recorder(run, file.parent)
-    wrap("megatron.core.distributed", "DistributedDataParallel.__init__", recorder.take_model)
-    wrap("megatron.core.optimizer", "ChainedOptimizer.step", recorder.step)
     wrap(TRAINER, "BaseMegatronTrainer.train_step", recorder.train_step)
     if run.measure_memory and not run.on_gpu:
         wrap(TRAINER, "BaseMegatronTrainer.__init__", _start_meter)
-    for plugin in run.plugins:
-        pkgutil.resolve_name(plugin)()
 
 
 def _use_own_vision_ids(stock: Callable[..., Any], template: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
