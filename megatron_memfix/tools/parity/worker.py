@@ -8,13 +8,14 @@ import pkgutil
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from megatron_memfix.patches.common.hooks import arguments
 from megatron_memfix.tools import standin
-from megatron_memfix.tools.parity import earlier_swift, megatron_lm_worker
+from megatron_memfix.tools.parity import earlier_swift, fsdp, megatron_lm_worker
 from megatron_memfix.tools.parity.effects import Effects
 from megatron_memfix.tools.parity.hooks import wrap
 from megatron_memfix.tools.parity.megatron_lm import PretrainRun
@@ -48,6 +49,9 @@ def _join_swift(run: Run, recorder: "Recorder") -> None:
     for templates in QWEN_TEMPLATES:
         wrap(templates, "Qwen2VLTemplate.encode", _use_own_vision_ids)
     wrap(TRAINER, "BaseMegatronTrainer.train_step", recorder.train_step)
+    if run.flags.get("use_megatron_fsdp"):
+        wrap("megatron.core.distributed", "FullyShardedDataParallel.__init__", recorder.take_model)
+        wrap("megatron.core.optimizer", "DistributedOptimizer.step", recorder.step)  # FSDP chains no optimizers.
     if run.measure_memory and not run.on_gpu:
         wrap(TRAINER, "BaseMegatronTrainer.__init__", _start_meter)
 
@@ -98,12 +102,12 @@ class Recorder:
         _randomise_new_adapters(call["module"])
         self.models.append(call["module"])
         stock(*args, **kwargs)
-        self.configs = [call["config"], ddp.ddp_config]
+        self.configs = [call["config"], ddp.ddp_config, SimpleNamespace(data_parallel_wrapper=type(ddp).__name__)]
 
     def step(self, stock: Callable[..., Any], optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Gradients are taken before clipping, since Adam would hide one that is doubled."""
         trained = {
-            f"{chunk}.{name}": weight
+            f"{chunk}.{name}": fsdp.shard(weight) if hasattr(weight, "orig_param") else weight
             for chunk, model in enumerate(self.models)
             for name, weight in _named_parameters(model)
             if weight.requires_grad
