@@ -13,7 +13,7 @@ FLAGS: dict[str, Any] = {
     **dict.fromkeys(("mock_data", "swiglu", "disable_bias_linear", "untie_embeddings_and_output_weights"), True),
     **dict.fromkeys(("moe_grouped_gemm", "moe_permute_fusion", "no_create_attention_mask_in_dataloader"), True),
     "tokenizer_type": "NullTokenizer",
-    "vocab_size": 511,
+    "vocab_size": 4096,  # Before 0.16, the mock data counts up to this whatever the vocabulary.
     "num_layers": 4,
     "hidden_size": 64,
     "num_attention_heads": 4,
