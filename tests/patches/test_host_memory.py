@@ -8,6 +8,7 @@ import pytest
 from megatron_memfix.rules import settings
 from megatron_memfix.rules.sizing import GIB, PAGE_BYTES
 from megatron_memfix.runtime import budget, host_memory, pinned
+from megatron_memfix.runtime.session import session
 
 NO_V1_LIMIT = 9223372036854771712
 
@@ -74,7 +75,7 @@ def test_limit_and_available(name, node):
 
 @pytest.mark.parametrize("host_gib", [None, 1000])
 def test_pinning_stops_while_the_host_is_short_and_resumes_after(host_gib, node, monkeypatch):
-    monkeypatch.setattr(settings, "current", settings.Settings(host_gib=host_gib))
+    monkeypatch.setattr(session, "settings", settings.Settings(host_gib=host_gib))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     pool = pinned.PinnedPool()
     monkeypatch.setattr(pool, "_pin_page", object)

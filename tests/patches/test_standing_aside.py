@@ -113,12 +113,13 @@ def own_moe_layer(model):
         _subclass(layer.mlp)
 
 
-def gathered_logits(model):
-    model.output_layer.gather_output = True
+def callers_own_loss(model):
+    stock = model.forward
+    model.forward = lambda *arguments, labels: stock(*arguments).logsumexp(-1)
 
 
 def hooked_head(model):
-    model.output_layer.register_forward_hook(lambda _, __, outputs: (outputs[0].tanh(), None))
+    model.output_layer.register_forward_hook(lambda _, __, outputs: (2 * outputs[0].tanh(), None))
 
 
 def changed_logits(model):
@@ -135,6 +136,7 @@ def biased_head(model):
 
 
 def autocast(model):
+    torch.set_autocast_dtype("cuda", torch.float32)  # which casts nothing, so that the results compare exactly
     torch.set_autocast_enabled("cuda", True)
 
 
@@ -142,7 +144,7 @@ FOUND = {
     support.FSDP: fsdp,
     support.OWN_DISPATCHER: own_dispatcher,
     support.OWN_MOE_LAYER: own_moe_layer,
-    support.NEEDS_LOGITS: gathered_logits,
+    support.NEEDS_LOGITS: callers_own_loss,
     support.WRAPPED_HEAD: hooked_head,
     support.CHANGED_LOGITS: changed_logits,
     support.OWN_LOSS: own_loss,

@@ -1,5 +1,6 @@
 """Host memory and the allocator's settings, as the planner counts them."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -85,6 +86,5 @@ def test_which_side_has_expandable_segments(env, flags, expandable):
     for patched, expected in zip((False, True), expandable, strict=True):
         own, least = (memory.estimate(each, model, patched).reserved_gib for each in (job, chosen))
         assert own == least if expected else own > least
-    assert ("expandable segments" in said(plan(job)).lower().replace("stock runs without expandable segments", "")) == (
-        not expandable[1] and settings.SKIP not in env
-    )
+    stay_off = re.search("Expandable segments stay off|: expandable segments", said(plan(job)))
+    assert bool(stay_off) == (not expandable[1] and settings.SKIP not in env)

@@ -144,11 +144,11 @@ def _script(job: Job, model: Architecture) -> Iterator[Finding]:
 
 def _old_releases(job: Job, model: Architecture) -> Iterator[Finding]:
     split = Layout.of(job)
-    if split.pp >= 4 and job.may_predate((3, 5)):
+    if split.pp == 4 and job.may_predate((3, 5)):
         yield Finding(
-            "warning", "Before swift 3.5, a pipeline of 4 or more stages could hang before its first step.", "Upgrade."
+            "warning", "Before swift 3.5, a pipeline of 4 stages could hang before its first step.", "Upgrade."
         )
-    if job.flag("packing") and job.may_predate((3, 4)):
+    if job.may_predate((3, 4)):
         message = "An assertion on `cu_seqlens_q == None` under packing comes from a March 2025 snapshot of Megatron."
         yield Finding("info", message, "Use the Megatron release that swift pins.")
     if model.experts and split.tp > 1 and layout.FLAGS["etp"] not in job.flags and job.may_predate(OWN_ETP_SINCE):

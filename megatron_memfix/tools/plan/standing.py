@@ -18,6 +18,8 @@ def causes(job: Job, model: Architecture) -> dict[str, list[Cause]]:
     """For each patch or feature that has something to work on in this job, and would stand aside."""
     absent = {Subject.EXPERTS: not model.experts, Subject.TOWER: not model.tower}
     idle = {patch.name for patch in PATCHES if absent.get(patch.subject)} | job.settings.skip
+    if settings.allocator_choice(job.env):  # The user's own choice stands, whatever the table says.
+        idle |= {"allocator"}
     found: dict[str, list[Cause]] = {}
     for cause in (*_in_flags(job), *_in_model(job, model)):
         for patch in cause.rule.patches:
