@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 import wrapt
 
-from megatron_memfix.patches.common.hooks import shadow
+from megatron_memfix.patches.common.objects import shadow
 from megatron_memfix.tools.parity.effects import Effects
 from megatron_memfix.tools.parity.hooks import wrap
 
