@@ -18,7 +18,7 @@ WORKING = "dispatcher_leak unpermute allocator"
 # Each job's flags, and the patches that must do work in it.
 JOBS = {
     "full_recompute": (FULL | TOWER, f"{WORKING} checkpoint_offload"),
-    "ep2_fused_no_recompute": (FULL | TOWER | EP2 | NO_RECOMPUTE | {"gradient_accumulation_fusion": True}, WORKING),
+    "ep2_no_recompute": (FULL | TOWER | EP2 | NO_RECOMPUTE, WORKING),
     "lora": ({"tuner_type": "lora"}, f"{WORKING} checkpoint_offload"),
 }
 

@@ -8,15 +8,13 @@ import torch
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's part of a parameter, with the attributes that the parameter would have under DDP."""
+    """This rank's part of a parameter, under the names that DDP gives its dtype and gradient."""
 
     dtype: torch.dtype
     main_grad: torch.Tensor
-    grad_added_to_main_grad: bool
 
 
 def shard(weight: Any) -> Shard:
     """Before the optimizer's step, FSDP swaps each parameter for a DTensor. An empty shard has no gradient."""
-    whole = weight.orig_param
     gradient = weight.grad.to_local() if weight.to_local().numel() else torch.empty(0)
-    return Shard(whole.dtype, gradient, getattr(whole, "grad_added_to_main_grad", False))
+    return Shard(weight.orig_param.dtype, gradient)
