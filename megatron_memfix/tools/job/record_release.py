@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from megatron_memfix.tools.job.releases import TABLE_FILE, Flag, Version, parse_version, read_flags, show
+from megatron_memfix.tools.job.releases import RENAMED, TABLE_FILE, Flag, Version, parse_version, read_flags, show
 
 SWIFT_4: Version = (4, 0)
 
@@ -69,7 +69,7 @@ def merge(table: dict[str, Any], release: Version, declared: dict[str, Declared]
         if name in declared:
             history[release] = declared[name]
         if history:
-            rows[name] = _row(dict(sorted(history.items())), releases)
+            rows[name] = _row(name, dict(sorted(history.items())), releases)
     return {"releases": list(map(show, releases)), "flags": rows}
 
 
@@ -78,8 +78,11 @@ def _history(flag: Flag, releases: list[Version]) -> dict[Version, Declared]:
     return {version: Declared(flag.type, flag.choices, flag.default(version)) for version in spanned}
 
 
-def _row(history: dict[Version, Declared], releases: list[Version]) -> dict[str, Any]:
-    """A row holds the last release's type and choices, and one span, even if a release within it lacked the flag."""
+def _row(name: str, history: dict[Version, Declared], releases: list[Version]) -> dict[str, Any]:
+    """A row holds the last release's type and choices, and one span, even if a release within it lacked the flag.
+
+    Flags that were renamed or went with swift 3 need no defaults, since the planner never asks for them.
+    """
     first, last = min(history), max(history)
     defaults, previous = {}, None
     for version, flag in history.items():
@@ -90,7 +93,7 @@ def _row(history: dict[Version, Declared], releases: list[Version]) -> dict[str,
         "choices": sorted(history[last].choices),  # `typing` keeps whichever order of them was imported first.
         "since": first != releases[0] and show(first),
         "until": last != releases[-1] and show(last),
-        "defaults": last >= SWIFT_4 and defaults,  # The planner reads swift 3's own flags by their successors.
+        "defaults": last >= SWIFT_4 and name not in RENAMED and defaults,
     }
     return {key: value for key, value in row.items() if value}
 
