@@ -68,7 +68,9 @@ def compile_for(capability: int) -> dict[tuple[str, str], dict[str, bytes]]:
         return lambda *args, **kwargs: compiled.append(function.warmup(*args, grid=grid, **kwargs))
 
     binaries: dict[tuple[str, str], dict[str, bytes]] = defaultdict(dict)
-    with mock.patch.object(triton.JITFunction, "__getitem__", compile_only), mock.patch("torch._assert_async"):
+    # No kernel runs, so the row map's assertion would read uninitialised memory.
+    unchecked = mock.patch("megatron_memfix.kernels.row_map._require_slots")
+    with mock.patch.object(triton.JITFunction, "__getitem__", compile_only), unchecked:
         for tokens in TOKEN_COUNTS:
             for label, name, arguments in launches(tokens):
                 KERNELS[name].fast(*arguments)
