@@ -115,5 +115,5 @@ def _fix_routing(model: Any, tokens: int) -> None:
 
 def _attention_in_fp32(query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any) -> Tensor:
     """Transformer Engine would hold all the scores in fp32. Torch's memory-efficient kernel does not."""
-    heads = (x.repeat_interleave(query.shape[2] // x.shape[2], 2).permute(1, 2, 0, 3) for x in (query, key, value))
-    return F.scaled_dot_product_attention(*heads, is_causal=True).permute(2, 0, 1, 3).flatten(2).contiguous()
+    q, k, v = (x.repeat_interleave(query.shape[2] // x.shape[2], 2).permute(1, 2, 0, 3) for x in (query, key, value))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True).permute(2, 0, 1, 3).flatten(2).contiguous()
