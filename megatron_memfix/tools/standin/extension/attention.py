@@ -66,7 +66,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *packing: Any, **kwargs: Any) -> t
 
 def _backward(*args: Any, **kwargs: Any) -> None:
     inputs, gradients, packing = args[:6], args[6:9], args[9:]
-    options, scratch = _options(*inputs[1:3], packing, **kwargs), backward_scratch(*inputs[1:4])
+    options, scratch = _options(inputs[1], inputs[2], packing, **kwargs), backward_scratch(*inputs[1:4])
     flash_backward_into(*_batched(options, *gradients), _batched(options, *inputs), *options)
     del scratch
 

@@ -44,7 +44,8 @@ def _per_element(scales: Tensor, matrix: Tensor, square: bool) -> Tensor:
 
 
 def _blockwise(x: Tensor, quantizer: Any) -> dict[str, Any]:
-    square, parts = quantizer.block_scaling_dim == 2, {}
+    square = quantizer.block_scaling_dim == 2
+    parts: dict[str, Any] = {}
     for name, copy in (("rowwise", x), ("columnwise", x.movedim(-1, 0))):
         matrix, height = rows(copy) if name == "rowwise" else copy.flatten(1), BLOCK if square else 1
         padded = F.pad(matrix.abs(), (0, -matrix.shape[1] % BLOCK, 0, -len(matrix) % height))
