@@ -10,14 +10,8 @@ from megatron_memfix.rules.errors import InputError
 
 COMMANDS = {
     "plan": ("plan.command", "say in a second whether a job fits, why not, and what to change"),
-    "trace": (
-        "megatron_memfix.tools.trace.command",
-        "run one rank of the full-size job on fake tensors, and give its peak",
-    ),
-    "doctor": (
-        "megatron_memfix.tools.doctor",
-        "check this installation, and compare stock and patched gradients on it",
-    ),
+    "trace": ("trace.command", "run one rank of the full-size job on fake tensors, and give its peak"),
+    "doctor": ("doctor", "check this installation, and compare stock and patched gradients on it"),
     "demo": ("demo", "train a tiny model with the real `megatron sft`, stock and patched"),
 }
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from benchmarks.plan_accuracy import FULL, published_errors
+from megatron_memfix.tools import cli
 from megatron_memfix.tools.cli import main
 from megatron_memfix.tools.plan import architecture, memory, search
 from megatron_memfix.tools.plan.command import plan
@@ -116,3 +117,10 @@ def test_a_hopeless_search_gives_up_early(monkeypatch):
     monkeypatch.setattr(memory, "estimate", lambda *args, **named: calls.append(args) or estimate(*args, **named))
     job = read("--gpus", 1024, "--gpu-memory", 16, "--max-length", 10**6, "--", "--model", "GLM-5")
     assert plan(job).suggestions == [] and len(calls) < 1000
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_every_command_loads(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([command, "--help"])
+    assert f"usage: memfix {command}" in capsys.readouterr().out
