@@ -16,6 +16,9 @@ PATCHES = (
     Patch("moe_tiles", "moe_tiles.patch", Subject.EXPERTS),
     Patch("moe_offload", "moe_offload", Subject.EXPERTS),
     Patch("checkpoint_offload", "checkpoint_offload", Subject.RECOMPUTED_LAYERS),
+    Patch("mlp_tiles", "mlp_tiles.patch", Subject.MLPS),
+    Patch("attention_tiles", "attention_tiles.patch", Subject.LAYERS),
+    Patch("recompute", "layer_recompute", Subject.LAYERS),
     Patch("allocator", "allocator.patch", Subject.LAYERS),
 )
 PATCH_NAMES = tuple(patch.name for patch in PATCHES)

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_memfix.patches.common import hooks, recompute, standing
+from megatron_memfix.patches.common import aliases, hooks, recompute, standing
 from megatron_memfix.patches.common.hooks import Call
-from megatron_memfix.patches.common.protocols import Layer
-from megatron_memfix.patches.hosts import mcore
+from megatron_memfix.patches.common.protocols import Config, Layer
+from megatron_memfix.patches.hosts import mcore, swift4
 from megatron_memfix.rules import support
 from megatron_memfix.runtime import offload, private
 
@@ -19,23 +19,36 @@ PATCH = "checkpoint_offload"
 
 def install() -> None:
     hooks.require(PATCH, *offload.NEEDS)
-    hooks.hook(PATCH, mcore.CHECKPOINT, _offer_input)
+    hooks.hook(PATCH, mcore.CHECKPOINT, _checkpoint)
     hooks.hook(PATCH, mcore.LAYER_CALL, _explain)
+    hooks.hook(PATCH, swift4.PREPROCESS, _without_a_leaf)
 
 
-def _offer_input(call: Call[object]) -> Any:
-    outputs = call()
-    output = outputs[0] if isinstance(outputs, tuple) else outputs
-    node, segment = getattr(output, "grad_fn", None), call["run_function"]
-    if node is None or not isinstance(segment, recompute.Segment) or not segment.holds_layers:
-        return outputs
-    assert segment.last_layer is not None
-    # The hidden states follow the function and `distribute_saved_activations`. A subclass is more than its bytes.
-    kind = type(call.args[2])
-    found = [] if kind is Tensor else [support.TENSOR_SUBCLASS.found(kind.__name__)]
-    if standing.applies(PATCH, segment.last_layer.config, *found):
+def offer_input(node: Any, hidden: Tensor, config: Config) -> None:
+    """`node` recomputes layers, and `hidden` is the first tensor that it has saved."""
+    # A subclass is more than its bytes.
+    found = [] if type(hidden) is Tensor else [support.TENSOR_SUBCLASS.found(type(hidden).__name__)]
+    if node is not None and standing.applies(PATCH, config, *found):
         offload.offer(PATCH, private.saved_by_function(node)[:1])
+
+
+def _checkpoint(call: Call[object]) -> Any:
+    outputs, segment = call(), call["run_function"]
+    if isinstance(segment, recompute.Segment) and segment.holds_layers and segment.last_layer is not None:
+        output = outputs[0] if isinstance(outputs, tuple) else outputs
+        # The hidden states follow the function and `distribute_saved_activations`.
+        offer_input(getattr(output, "grad_fn", None), call.args[2], segment.last_layer.config)
     return outputs
+
+
+def _without_a_leaf(call: Call[object]) -> Any:
+    """The graph holds a leaf until backward ends, so frozen embeddings would stay on the device after their offload."""
+    was_trained = getattr(call.get("decoder_input"), "requires_grad", False)
+    embeddings, *others = results = call()
+    if was_trained or not (isinstance(embeddings, Tensor) and embeddings.is_leaf and embeddings.requires_grad):
+        return results
+    start = aliases.start_of_graph(embeddings)
+    return tuple(start if each is embeddings else each for each in (embeddings, *others))
 
 
 def _explain(call: Call[Layer]) -> Any:

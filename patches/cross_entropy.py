@@ -27,7 +27,7 @@ from megatron_memfix.patches.common.protocols import Head, LanguageModel
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.patches.hosts.host import Host
 from megatron_memfix.patches.room import heads
-from megatron_memfix.rules import policy, sizing, support
+from megatron_memfix.rules import policy, support
 from megatron_memfix.rules.signs import Cause
 from megatron_memfix.runtime import account, handshake, offload
 from megatron_memfix.runtime.private import Need
@@ -127,9 +127,7 @@ def _loss(stock: Callable[..., Tensor], labels_BS: Tensor, logits: Tensor | Defe
         return stock(labels_BS, logits)
     account.count(PATCH)
     hidden_TD, weight_VD = logits.hidden_SBD.flatten(0, 1), logits.weight_VD
-    offload.make_room(
-        sizing.total(logits_and_gradient=2 * policy.LOSS_CHUNK_BYTES, rows_and_gradient=2 * hidden_TD.nbytes)
-    )
+    offload.make_room(policy.room_before_chunked_head(hidden_TD.nbytes))
     loss_T = linear_cross_entropy(
         hidden_TD,
         weight_VD,

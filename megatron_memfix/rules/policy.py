@@ -1,9 +1,10 @@
 """The budget's decisions, as functions of sizes in bytes. The runtime takes them, and the planner predicts them."""
 
-from collections.abc import Set
+from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 
 from megatron_memfix.rules import sizing
-from megatron_memfix.rules.sizing import GIB, MIB, LayerShape, total
+from megatron_memfix.rules.sizing import GIB, MIB, LayerShape, Tiling, total
 
 # Of the memory that torch can get, the share left to the allocator's fragments and to errors in the estimates.
 MARGIN = 0.10
@@ -16,10 +17,22 @@ HOST_RESERVE = 0.05
 TILE_BLOCKS = 256
 # With fewer rows, launching an MoE tile's kernels takes about as long as running them.
 SMALLEST_TILE_ROWS = 32_768
+# A dense MLP's or a projection's tile works on at least this much memory, so its kernels outlast their launches.
+SMALLEST_TILE_BYTES = 2 * GIB
+# Heads times tokens in a group of heads. FlashAttention then has 2,048 blocks of 128 queries for about 130 SMs.
+SMALLEST_GROUP_ROWS = 2**18
+# More would save little: the core's workspace is then small beside what attention keeps.
+MOST_HEAD_GROUPS = 16
+# Beyond these sizes, the look-up of a sequence's embeddings is tiled, and the warm-up before training is shortened.
+LARGEST_EMBEDDINGS_BYTES = 4 * GIB
+LARGEST_WARM_UP_BYTES = 8 * GIB
 LOSS_CHUNK_BYTES = 512 * MIB
 # Language-model tokens in a group of frames. A trained tower keeps the graph of all its blocks for one group.
 FROZEN_GROUP_TOKENS = 8192
 TRAINED_GROUP_TOKENS = 2048
+
+# The patches whose work is decided once per micro-batch, for all layers.
+PLANNED_PATCHES = "recompute", "mlp_tiles", "attention_tiles"
 
 
 def usable_bytes(limit_bytes: float, outside_torch_bytes: float) -> float:
@@ -37,6 +50,68 @@ def layers_at_once(granularity: str | None, method: str | None, layers: int | No
     return (layers or 1) if granularity == "full" and method != "block" else 1
 
 
+def layers_recomputed_as_asked(layers: int, granularity: str | None, method: str | None, count: int | None) -> int:
+    """Megatron recomputes this many of a stage's first layers."""
+    return 0 if granularity != "full" else min(count or 1, layers) if method == "block" else layers
+
+
+def room_beside_kept_layers(layer_need: float, last_kept: float, head_need: float, pipeline_stages: int) -> float:
+    """The last layer's backward works beside the graphs. In a pipeline, so do other micro-batches' whole layers."""
+    return max(head_need, layer_need if pipeline_stages > 1 else layer_need - last_kept)
+
+
+def layers_to_recompute(kept_bytes: Sequence[float], input_bytes: float, room: float) -> int:
+    """The fewest of the first layers that must keep only their inputs, so that the other layers' graphs fit."""
+    held = sum(kept_bytes)
+    for count, size in enumerate(kept_bytes):
+        if held <= room:
+            return count
+        held += input_bytes - size
+    return len(kept_bytes)
+
+
+def tilings(shape: LayerShape, tokens: int, patches: Set[str], chunk_tokens: int | None) -> list[LayerShape]:
+    """A layer's ways to run, from whole to its smallest parts. The MLP's tiles come first: they add no pass."""
+
+    def count(size: Callable[[LayerShape, int], int]) -> int:
+        return -(-tokens // chunk_tokens) if chunk_tokens else max(size(shape, tokens) // SMALLEST_TILE_BYTES, 1)
+
+    mlp_tiles = count(sizing.dense_bytes) if "mlp_tiles" in patches and shape.mlp_width else 1
+    attention_tiles = count(sizing.projection_bytes) if "attention_tiles" in patches else 1
+    ways = [Tiling(), Tiling(mlp_tiles)]
+    if attention_tiles > 1:
+        ways += [Tiling(mlp_tiles, attention_tiles, groups) for groups in _head_groups(shape, tokens, chunk_tokens)]
+    return [replace(shape, tiling=tiling) for tiling in dict.fromkeys(ways)]
+
+
+def _head_groups(shape: LayerShape, tokens: int, chunk_tokens: int | None) -> list[int]:
+    """A group holds whole key heads, or a share of one key head's queries. A delta net's CP ranks divide its heads."""
+    attention, ranks = shape.attention, shape.tensor_parallel
+    heads, key_heads = attention.heads // ranks, max(attention.key_heads // ranks, 1)
+    if attention.kind == "linear":
+        counts = [n for n in range(1, key_heads + 1) if key_heads % (n * shape.context_parallel) == 0]
+    else:
+        counts = [n for n in range(1, heads + 1) if heads % n == 0 and (key_heads % n == 0 or n % key_heads == 0)]
+    at_full_speed = heads if chunk_tokens else heads * shape.gathered_tokens(tokens) // SMALLEST_GROUP_ROWS
+    return [n for n in counts if n <= min(at_full_speed, MOST_HEAD_GROUPS)] or [1]
+
+
+def embedding_tiles(gathered_bytes: float, tokens: int, chunk_tokens: int | None) -> int:
+    if chunk_tokens:
+        return -(-tokens // chunk_tokens)
+    return int(gathered_bytes // SMALLEST_TILE_BYTES) if gathered_bytes > LARGEST_EMBEDDINGS_BYTES else 1
+
+
+def warm_up_bytes(tokens: float, mlp_width: int, element_bytes: int) -> float:
+    """swift and Megatron-LM compile the activation function on a tensor of the job's full length."""
+    return tokens * mlp_width * element_bytes * total(input=1, biased_inputs=2, activations_and_outputs=2)
+
+
+def first_that_fits(needs: Sequence[float], room: float) -> int:
+    """Its place, or if none fits the place of the smallest."""
+    return next((place for place, need in enumerate(needs) if need <= room), needs.index(min(needs)))
+
+
 def room_before_layer(shape: LayerShape, tokens: int, layer_bytes: int, tiled: Set[str], at_once: int) -> int:
     """The room that offload makes, given the patches that can tile this layer.
 
@@ -50,6 +125,10 @@ def room_before_layer(shape: LayerShape, tokens: int, layer_bytes: int, tiled: S
 def moe_tile_room(shape: LayerShape, headroom: float, layer_bytes: int, gradient_bytes: float, at_once: int) -> float:
     """What one MoE tile may take in its layer's backward pass, beside the experts' gradients."""
     return max(headroom / at_once - layer_bytes - gradient_bytes, sizing.tile_bytes(shape, SMALLEST_TILE_ROWS))
+
+
+def room_before_chunked_head(hidden_bytes: float) -> float:
+    return total(logits_and_gradient=2 * LOSS_CHUNK_BYTES, rows_and_gradient=2 * hidden_bytes)
 
 
 def room_before_stock_head(logits_bytes: float, gathered_input_bytes: float) -> float:

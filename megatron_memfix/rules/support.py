@@ -16,6 +16,8 @@ FEATURES = {SEGMENTS: "allocator", MTP_HEADS: "cross_entropy"}
 
 _LOSS, _SORT, _MOE_TILES, _MOE_OFFLOAD = "cross_entropy", "unpermute", "moe_tiles", "moe_offload"
 _OFFLOADS = _MOE_OFFLOAD, "checkpoint_offload"
+_TOKEN_TILES = "mlp_tiles", "attention_tiles"
+_LAYERS = "recompute", *_TOKEN_TILES
 
 RULES: list[Rule] = []
 
@@ -37,16 +39,16 @@ def _naming_the_head(flag: str) -> Sign:
 # The whole job.
 CUDA_GRAPHS = _rule(
     "CUDA graphs",
-    ("dispatcher_leak", _LOSS, _SORT, _MOE_TILES, *_OFFLOADS, SEGMENTS),
+    ("dispatcher_leak", _LOSS, _SORT, _MOE_TILES, *_LAYERS, *_OFFLOADS, SEGMENTS),
     *(Sign("cuda_graph_impl", example="local"), Sign("enable_cuda_graph"), Sign("external_cuda_graph")),
 )
-FSDP = _rule("FSDP", (_LOSS, "vision", _MOE_TILES, _MOE_OFFLOAD), Sign(flag="use_megatron_fsdp"))
-_rule("FP8", (_MOE_TILES, *_OFFLOADS), Sign("fp8", "fp8_format", "e4m3"))
-_rule("FP4", (_MOE_TILES, *_OFFLOADS), Sign("fp4", "fp4_format", "e2m1"))
-_rule("per-module quantisation", (_MOE_TILES, *_OFFLOADS), Sign("quant_recipe"), Sign("use_kitchen"))
+FSDP = _rule("FSDP", (_LOSS, "vision", _MOE_TILES, *_LAYERS, _MOE_OFFLOAD), Sign(flag="use_megatron_fsdp"))
+_rule("FP8", (_MOE_TILES, *_LAYERS, *_OFFLOADS), Sign("fp8", "fp8_format", "e4m3"))
+_rule("FP4", (_MOE_TILES, *_LAYERS, *_OFFLOADS), Sign("fp4", "fp4_format", "e2m1"))
+_rule("per-module quantisation", (_MOE_TILES, *_LAYERS, *_OFFLOADS), Sign("quant_recipe"), Sign("use_kitchen"))
 _rule(
     "Megatron's own offload",
-    (_MOE_TILES, *_OFFLOADS),
+    (_MOE_TILES, *_LAYERS, *_OFFLOADS),
     Sign("cpu_offloading"),
     Sign("fine_grained_activation_offloading", since=(0, 16)),
     Sign("moe_paged_stash", since=(0, 18)),
@@ -58,6 +60,26 @@ _rule(
     Sign("moe_ep_invariant_combine", since=(0, 21)),
     Sign("moe_training_matches_inference", since=(0, 21)),
 )
+
+# Layers, MLPs and attention.
+OWN_PROCESS_GROUPS = _rule("process groups other than `parallel_state`'s", _LAYERS)
+HOOKED_MODULE = _rule("a forward hook, which would see no graph", _LAYERS)
+TRAINED_ARGUMENT = _rule("another input that needs a gradient", ("recompute", "attention_tiles"))
+UNKNOWN_LAYER = _rule("a layer of an unknown class", ("recompute",))
+UNKNOWN_MLP = _rule("an MLP of an unknown class", ("mlp_tiles",))
+UNKNOWN_ATTENTION = _rule("an unknown kind of attention", ("attention_tiles",))
+_rule("replayed routing", ("recompute",), Sign("moe_enable_routing_replay", since=(0, 16)))
+_rule("overlapped TP communication, whose buffers have one size", _TOKEN_TILES, Sign("tp_comm_overlap"))
+_rule("shared experts that overlap the all-to-alls", ("mlp_tiles",), Sign("moe_shared_expert_overlap"))
+_rule("fused projections and rotary", ("attention_tiles",), Sign("fused_single_qkv_rope"))
+PER_HEAD_STATE = _rule(
+    "attention sinks or logit maxima, which are sized for all heads",
+    ("attention_tiles",),
+    Sign("softmax_type", example="learnable", holds=lambda kind: kind not in (None, "vanilla")),
+    Sign("qk_clip", since=(0, 16)),
+    Sign("log_max_attention_logit", since=(0, 16)),
+)
+_rule("attention dropout", ("attention_tiles",), Sign("attention_dropout", example=0.1))
 
 # Layer inputs.
 _rule("layer inputs that are split between ranks", ("checkpoint_offload",), Sign("distribute_saved_activations"))
@@ -98,23 +120,23 @@ _rule(
 )
 _rule(
     "delayed weight gradients",
-    (_MOE_TILES, _MOE_OFFLOAD),
+    (_MOE_TILES, *_LAYERS, _MOE_OFFLOAD),
     *(Sign("delay_wgrad_compute"), Sign("overlap_dispatch_backward_with_experts_wgrad", since=(0, 18))),
 )
 _rule(
     "overlapped expert communication",
-    (_MOE_TILES, _MOE_OFFLOAD),
+    (_MOE_TILES, *_LAYERS, _MOE_OFFLOAD),
     *(Sign("overlap_moe_expert_parallel_comm"), Sign("moe_shortcut_connection", since=(0, 20))),
 )
 _rule(
     "fused expert operations",
-    (_MOE_TILES, _MOE_OFFLOAD),
+    (_MOE_TILES, "recompute", "mlp_tiles", _MOE_OFFLOAD),
     Sign("use_transformer_engine_op_fuser", since=(0, 18)),
     Sign("moe_use_grouped_tensor", since=(0, 20)),
 )
 _rule(
     "an MoE megakernel",
-    (_SORT, _MOE_TILES, _MOE_OFFLOAD),
+    (_SORT, _MOE_TILES, "recompute", _MOE_OFFLOAD),
     Sign("moe_megakernel_backend", example="mok", since=(0, 20)),
 )
 
@@ -137,8 +159,8 @@ CASTING_HEAD = _rule("autocast, or a head that changes the dtype", (_LOSS,))
 _rule("an FP8 head", (_LOSS,), Sign("fp8_output_proj", since=(0, 18)))
 _rule("a deferred head gradient", (_LOSS,), Sign("defer_embedding_wgrad_compute"))
 _rule(
-    "a head whose weight is gathered for each call",
-    (_LOSS,),
+    "weights that are gathered for each call",
+    (_LOSS, *_LAYERS),
     Sign("gtp_weight_remat_size", example=2, holds=above_one, since=(0, 19)),
 )
 CORE_MTP = _rule("megatron-core's own MTP loss", (_LOSS,))

@@ -109,9 +109,15 @@ class Bundle:
             self.unpacked = True
             self.fetch()
             if later := [bundle for bundle in self.queue.bundles if bundle.order > self.order]:
-                min(later, key=attrgetter("order")).fetch()
+                min(later, key=attrgetter("order")).prefetch()
         buffer, dtype, layout = packed
         return buffer.view(dtype, layout)
+
+    def prefetch(self) -> None:
+        """Unless the card needs the room for the layer that is about to run. The copy then waits for its turn."""
+        away = sum(buffer.size for buffer in self.buffers.values() if buffer.bytes is None)
+        if not away or away + self.layer_room <= budget.card_headroom() + staying_bytes():
+            self.fetch()
 
     def fetch(self) -> None:
         if self.fetched:
@@ -198,6 +204,10 @@ def make_room(size: float) -> None:
     """Try to leave `size` bytes of the budget free. What leaves is freed at the next call, or now if need be."""
     queue().latest_room = size
     queue().evict(size)
+
+
+def staying_bytes() -> int:
+    return sum(buffer.size for bundle in queue().staying for buffer in bundle.buffers.values() if buffer.can_leave)
 
 
 def leaving_bytes() -> int:

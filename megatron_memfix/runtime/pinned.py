@@ -29,6 +29,11 @@ class PinnedPool:
             self.free.append(self._pin_page())
         return [self.free.pop() for _ in range(count)]
 
+    def room_bytes(self) -> float:
+        """What `take` could give now."""
+        more = 0 if self.refusal else min(budget.rank_host_bytes() - self.pinned_bytes, budget.spare_host_bytes())
+        return len(self.free) * PAGE_BYTES + max(more, 0)
+
     def unpin_idle(self) -> None:
         """Gives the free pages back to the system, past torch's own cache of pinned memory."""
         if self.free:

@@ -64,6 +64,10 @@ class Call(Generic[Owner]):
         """None if the caller left it out."""
         return self[name] if self._is_positional(name) else self.kwargs.get(name)
 
+    def arguments(self, without: str) -> dict[str, Any]:
+        named = dict(zip(self._positions, self.args, strict=False)) | self.kwargs
+        return {name: value for name, value in named.items() if name != without}
+
     def accepts(self, name: str) -> bool:
         """Whether this release's function has such a parameter."""
         return name in self._positions

@@ -6,20 +6,24 @@ forward passes feed it. Every parameter that requires a gradient must be used, s
 """
 
 import contextlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from megatron_memfix.patches.common import recompute
+from megatron_memfix.patches.common import aliases, recompute, rows
 from megatron_memfix.patches.common.gradient_sums import GradientSums
 from megatron_memfix.patches.common.random_state import RandomState
-from megatron_memfix.runtime import account
+from megatron_memfix.rules import support
+from megatron_memfix.rules.signs import Cause
+from megatron_memfix.runtime import account, private
 from megatron_memfix.runtime.private import Need
+from megatron_memfix.runtime.session import session
 
 NEEDS = Need.HOOK_TABLES, Need.BACKWARD_PLAN, Need.STORE
 
@@ -80,7 +84,49 @@ def run(parts: Parts, inputs: Sequence[Tensor], output_is_unread: bool) -> Tenso
 
 
 def _not_computed(*inputs: Tensor) -> tuple[Tensor]:
-    return (torch.full_like(inputs[0], torch.nan),)  # An unknown reader then cannot go unnoticed.
+    return (aliases.nans_like(inputs[0]),)  # An unknown reader then cannot go unnoticed.
+
+
+def differentiate(
+    function: Callable[..., Sequence[Tensor]],
+    sums: GradientSums,
+    inputs: Sequence[Tensor],
+    needs_grad: Sequence[bool],
+    grads: Sequence[Tensor | None],
+) -> list[Any]:
+    """Recomputes one part, and returns its inputs' gradients."""
+    leaves = rows.leaves(inputs, needs_grad)
+    with torch.enable_grad():
+        pairs = [pair for pair in zip(function(*leaves), grads, strict=True) if pair[1] is not None]
+    outputs, output_grads = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+    return sums.backward(outputs, output_grads, leaves)
+
+
+def hook_causes(module: Any) -> Iterator[Cause]:
+    hooked = (name or type(each).__name__ for name, each in module.named_modules() if private.has_forward_hooks(each))
+    yield from map(support.HOOKED_MODULE.found, itertools.islice(hooked, 1))
+
+
+def graph_causes(arguments: dict[str, Any]) -> Iterator[Cause]:
+    """A part's arguments that are not among its inputs get no gradient."""
+    for name, value in arguments.items():
+        if any(getattr(each, "requires_grad", False) for each in (value if isinstance(value, tuple) else (value,))):
+            yield support.TRAINED_ARGUMENT.found(name)
+
+
+@dataclass
+class _Reducers:
+    overlapping: list[bool] = field(default_factory=list)
+
+
+def note_reducer(overlaps: bool) -> None:
+    """A host tells of each data-parallel wrapper, and whether it reduces gradients during backward."""
+    session.state(_Reducers).overlapping.append(overlaps)
+
+
+def order_matters() -> bool:
+    overlapping = session.state(_Reducers).overlapping
+    return not overlapping or any(overlapping)
 
 
 @contextlib.contextmanager
@@ -89,7 +135,7 @@ def run_whole(module: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
 
     Call the module inside, and pass its output through the function. Its gradients then reach DDP in the peers' order.
     """
-    entries = _in_fixed_order(_trained(module))
+    entries = _in_fixed_order(_trained(module)) if order_matters() else []
     yield lambda output: _Join.apply(output, *entries) if entries else output
 
 

@@ -20,6 +20,7 @@ class Config(Protocol):
     num_query_groups: int
     kv_channels: int
     attention_backend: object
+    apply_rope_fusion: bool
 
     num_moe_experts: int
     moe_router_topk: int
@@ -38,6 +39,7 @@ class Config(Protocol):
     recompute_granularity: str | None
     recompute_method: str | None
     recompute_num_layers: int | None
+    recompute_modules: list[str] | None
 
     mtp_num_layers: int | None
     cross_entropy_loss_fusion: bool

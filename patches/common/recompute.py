@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from megatron_memfix.patches.common import aliases
 from megatron_memfix.patches.common.protocols import Layer
 from megatron_memfix.runtime.session import session
 
@@ -19,8 +20,10 @@ Record = TypeVar("Record")
 
 
 class Segment:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], is_ours: bool = False) -> None:
         self.function, self.parent = function, current()
+        self.is_ours = is_ours  # The `recompute` patch made it, around one layer.
+        self.frees_output = False  # Backward needs only the place in the graph of a recompute's output.
         self.recomputing = False
         self.holds_layers = False  # Its first argument goes straight into a layer, as under full recompute.
         self.last_layer: Layer | None = None
@@ -36,9 +39,12 @@ class Segment:
         running = session.state(_Running)
         outer, running.segment = running.segment, self
         try:
-            return self.function(*inputs)
+            outputs = self.function(*inputs)
         finally:
             running.segment = outer
+        if self.recomputing and self.frees_output and isinstance(outputs, tuple):
+            return aliases.hollow(outputs[0]), *outputs[1:]
+        return outputs
 
     def __getattr__(self, name: str) -> Any:
         """verl reads `__closure__` to tell which checkpoints' inputs it may free."""

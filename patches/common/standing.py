@@ -27,6 +27,11 @@ def causes(patch: str, config: Config | None, *found: Cause) -> list[Cause]:
     return [*support.in_config(patch, config), *others]
 
 
+def would_apply(patch: str, config: Config) -> bool:
+    """As far as the config and the job show. This reports nothing."""
+    return hooks.is_on(patch) and not causes(patch, config)
+
+
 def applies(patch: str, config: Config | None, *found: Cause) -> bool:
     """Whether the patch may do its work here. If not, the report gets every reason."""
     owner = support.FEATURES.get(patch, patch)

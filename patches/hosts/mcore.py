@@ -3,16 +3,20 @@
 import multiprocessing.util
 import re
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
-from megatron_memfix.patches.common import events, hooks, recompute, standing
+from megatron_memfix.patches.common import events, hooks, parts, recompute, standing
 from megatron_memfix.patches.common.events import Event
 from megatron_memfix.patches.common.hooks import BUDGET, REPORT, Call, Site
-from megatron_memfix.patches.common.protocols import Dispatcher, Layer
+from megatron_memfix.patches.common.objects import shadow
+from megatron_memfix.patches.common.protocols import Dispatcher, Layer, Module
 from megatron_memfix.patches.hosts.host import Host
 from megatron_memfix.rules import support
 from megatron_memfix.runtime import account, handshake, out_of_memory, report
@@ -24,6 +28,8 @@ MOE_LAYER = f"{CORE}.transformer.moe.moe_layer"
 DISPATCHER = f"{CORE}.transformer.moe.token_dispatcher"
 SCHEDULES = f"{CORE}.pipeline_parallel.schedules"
 LOCAL_ATTENTION_CORE = f"{CORE}.transformer.dot_product_attention.DotProductAttention"
+FUSED_ATTENTION_CORE = f"{CORE}.extensions.transformer_engine.TEDotProductAttention"
+ROTARY = "_apply_rotary_pos_emb_bshd"
 # Each dispatcher, with its name for the rows that have arrived.
 DISPATCHERS = {
     "MoEAlltoAllTokenDispatcher": "global_input_tokens",
@@ -57,6 +63,20 @@ def watch_for_fsdp(patch: str) -> None:
     hooks.hook(patch, WRAPPER_INIT, None)
 
 
+def layers_of(model: Module) -> list[Layer]:
+    from megatron.core.transformer.transformer_layer import TransformerLayer
+
+    mamba = getattr(sys.modules.get(MAMBA_CALL.module), "MambaLayer", TransformerLayer)
+    return [cast(Layer, module) for module in model.modules() if isinstance(module, TransformerLayer | mamba)]
+
+
+def rotary_as_it_is() -> Callable[[], AbstractContextManager[None]]:
+    """swift swaps in a rotary function with YaRN's scale, for the forward pass only. This swaps it in again."""
+    from megatron.core.models.common.embeddings import rope_utils
+
+    return partial(shadow, rope_utils, ROTARY, getattr(rope_utils, ROTARY))
+
+
 def count_expert_rows(received: int, largest_tile: int, group: dist.ProcessGroup) -> None:
     account.own().expert_rows.append(received)
     account.own().expert_group = dist.get_global_rank(group, 0)
@@ -71,6 +91,7 @@ def _install() -> None:
         hook(BUDGET, site, _call_layer)
     for site in (WRAPPER_INIT, FSDP_INIT):
         hook(REPORT, site, _note_wrapper)
+    hook(BUDGET, Site(f"{CORE}.distributed", "DistributedDataParallel.__init__", ("ddp_config",)), _note_reducer)
     for dispatcher, rows in DISPATCHERS.items():
         hook(REPORT, Site(DISPATCHER, f"{dispatcher}.dispatch_postprocess", (rows,)), _count_rows)
     # A program that torch.multiprocessing spawns catches its own errors, so these do not wait for the excepthook.
@@ -121,6 +142,11 @@ def _note_wrapper(call: Call[object]) -> None:
     call()
 
 
+def _note_reducer(call: Call[Any]) -> None:
+    call()
+    parts.note_reducer(call["ddp_config"].overlap_grad_reduce)
+
+
 def _note_fsdp(module: object) -> None:
     if any(re.search("FSDP|FullySharded", base.__name__) for base in type(module).__mro__):
         standing.declare(support.FSDP.found())
@@ -159,9 +185,14 @@ HOST = Host(
         f"{CORE}.ssm.gated_delta_net.GatedDeltaNet",
         f"{CORE}.ssm.gated_delta_net.gdn.GatedDeltaNet",
         LOCAL_ATTENTION_CORE,
-        f"{CORE}.extensions.transformer_engine.TEDotProductAttention",
+        FUSED_ATTENTION_CORE,
         f"{CORE}.transformer.experimental_attention_variant.dsa.DSAttention",
         f"{CORE}.transformer.mlp.MLP",
         f"{MOE_LAYER}.MoELayer",
+    ),
+    tiled_attentions=(f"{CORE}.transformer.attention.SelfAttention",),
+    attention_stages=(
+        Site(f"{CORE}.transformer.attention", "SelfAttention.get_query_key_value_tensors", uses=("linear_qkv",)),
+        Site(f"{CORE}.models.common.embeddings.rope_utils", ROTARY, ("freqs",)),
     ),
 )

@@ -11,6 +11,7 @@ from megatron_memfix.runtime import out_of_memory
 
 NAME = "Megatron-LM"
 TRAINING = "megatron.training.training"
+WARM_UP = Site("megatron.training.initialize", "_warmup_jit_function", uses=("seq_length",))
 RECOMPUTE_FLAGS = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 
 

@@ -9,6 +9,9 @@ from megatron_memfix.patches.hosts import swift
 from megatron_memfix.patches.hosts.host import Host
 
 BRIDGE = "mcore_bridge.model"
+WARM_UP = Site(swift.TRAINER, "warmup_jit_function", ("config", "args"), ("seq_length",), optional=True)
+# It makes the embeddings require a gradient, so that a checkpoint of frozen ones has a backward pass.
+PREPROCESS = Site(f"{BRIDGE}.gpt_model", "GPTModel._preprocess", ("decoder_input",), ("requires_grad_",))
 
 
 def _install() -> None:
@@ -43,6 +46,24 @@ HOST = Host(
         f"{BRIDGE}.modules.multi_latent_attention.MLASelfAttention",
         f"{BRIDGE}.modules.gated_delta_net.GatedDeltaNet",
         f"{BRIDGE}.gpts.glm_moe_dsa.DSAttention",
+    ),
+    tiled_attentions=(
+        f"{BRIDGE}.modules.gated_self_attention.GatedSelfAttention",
+        f"{BRIDGE}.modules.multi_latent_attention.MLASelfAttention",
+        f"{BRIDGE}.modules.gated_delta_net.GatedDeltaNet",
+    ),
+    attention_stages=(
+        Site(
+            f"{BRIDGE}.modules.multi_latent_attention",
+            "MLASelfAttention.forward",
+            ("rotary_pos_emb",),
+            ("get_query_key_value_tensors", "core_attention", "linear_proj"),
+        ),
+        Site(
+            f"{BRIDGE}.modules.gated_delta_net",
+            "GatedDeltaNet.forward",
+            uses=("in_proj", "conv1d", "A_log", "dt_bias", "sp_size", "chunk_gated_delta_rule", "out_proj"),
+        ),
     ),
     batch_loaders=(Site("swift.megatron.trainers.utils", "get_batch_on_this_pp_rank", ("data",), optional=True),),
     collator_makers=(swift.method("_get_data_collator", uses=("data_collator",), optional=True),),

@@ -29,16 +29,16 @@ class TiledExperts(parts.Parts):
         return len(self.schedule)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(rows.by_tiles(self.schedule, self._forward_tile, inputs, like=inputs[:1]))
+        return tuple(rows.by_tiles(self.schedule, len(inputs[0]), self._forward_tile, inputs))
 
     def backward(
         self, sums: GradientSums, inputs: Sequence[Tensor], needs_grad: Sequence[bool], grads: Sequence[Tensor]
     ) -> Sequence[Tensor | None]:
         offload.make_room(self.schedule.largest_bytes + held_bytes(self.module))
-        like = [x if needed else None for x, needed in zip(inputs, needs_grad, strict=True)]
+        backward_tile = partial(self._backward_tile, sums, needs_grad)
         # The tile is a recompute already, and Megatron's own refuses to run under `autograd.grad`.
         with shadow(self.module, "activation_recompute", False):
-            return rows.by_tiles(self.schedule, partial(self._backward_tile, sums, needs_grad), (*grads, *inputs), like)
+            return rows.by_tiles(self.schedule, len(inputs[0]), backward_tile, (*grads, *inputs))
 
     def _forward_tile(self, tile: Tile, hidden_TD: Tensor, probs_TE: Tensor, routing_map_TE: Tensor) -> list[Tensor]:
         transport = self.transport(tile, routing_map_TE)

@@ -17,7 +17,8 @@ from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.patches.moe_tiles import schedule
 from megatron_memfix.patches.moe_tiles.experts import TiledExperts
 from megatron_memfix.patches.moe_tiles.transport import AllToAll
-from megatron_memfix.patches.room import layers
+from megatron_memfix.patches.room import layers, micro_batch
+from megatron_memfix.patches.room.layer_shapes import is_moe
 from megatron_memfix.rules import support
 from megatron_memfix.rules.signs import Cause
 from megatron_memfix.runtime import account, handshake
@@ -63,7 +64,7 @@ def install() -> None:
     mcore.watch_for_fsdp(PATCH)
     hooks.hook(PATCH, mcore.MOE_FORWARD, _forward)
     hooks.hook(PATCH, Site(mcore.MOE_LAYER, "MoELayer.routed_experts_compute", ("hidden_states", "probs")), _experts)
-    layers.offer_tiles(PATCH, lambda layer: layers.is_moe(layer) and _takes(layer.mlp))
+    micro_batch.offer(PATCH, lambda layer: is_moe(layer) and _takes(layer.mlp))
 
 
 def _takes(layer: MoELayer) -> bool:

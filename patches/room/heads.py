@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from megatron_memfix.patches import hosts
-from megatron_memfix.patches.common import hooks
+from megatron_memfix.patches.common import hooks, standing
 from megatron_memfix.patches.common.hooks import BUDGET, Call
 from megatron_memfix.patches.common.protocols import LanguageModel
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.rules import policy, sizing
+from megatron_memfix.rules.sizing import total
 from megatron_memfix.runtime import offload, private
 from megatron_memfix.runtime.private import Need
 from megatron_memfix.runtime.session import session
@@ -63,6 +64,25 @@ def changes_logits(model: LanguageModel) -> bool:
     return method is not None and all(method.__module__ != host.language_model for host in hosts.HOSTS)
 
 
+def model_arguments(call: Call[Any]) -> dict[str, Any]:
+    names = inspect.signature(call.instance.forward).parameters if call.args else ()
+    return dict(zip(names, call.args, strict=False)) | call.kwargs
+
+
+def expected_room(model: LanguageModel, hidden: Tensor, has_labels: bool) -> float:
+    """What the heads will need after the last layer, with the final norm's input and output."""
+    head = getattr(model, "output_layer", None)
+    if not isinstance(head, nn.Module):
+        return 0
+    is_on = standing.would_apply("cross_entropy", model.config)
+    mtp_heads = model.config.mtp_num_layers or 0  # Whether they take chunks depends on the release.
+    if is_on and has_labels and not is_wrapped(head) and not changes_logits(model):
+        own = policy.room_before_chunked_head(hidden.nbytes)
+    else:
+        own = _stock_room(model, head, hidden, has_labels, False)
+    return total(own=own, mtp=mtp_heads * _stock_room(model, head, hidden, True, False), final_norm=2 * hidden.nbytes)
+
+
 def install() -> None:
     hooks.hook(BUDGET, mcore.MODEL_CALL, _call_model)
 
@@ -76,8 +96,7 @@ def _call_model(call: Call[Any]) -> Any:
     head, stock = getattr(model, "output_layer", None), super(LanguageModule, model).__call__
     if not isinstance(head, nn.Module):
         return stock(*call.args, **call.kwargs)
-    arguments = dict(zip(inspect.signature(model.forward).parameters, call.args, strict=False)) | call.kwargs
-    make_room = partial(_make_room, model, arguments.get("labels") is not None)
+    make_room = partial(_make_room, model, model_arguments(call).get("labels") is not None)
     with head.register_forward_pre_hook(make_room, with_kwargs=True):
         return stock(*call.args, **call.kwargs)
 
@@ -85,17 +104,22 @@ def _call_model(call: Call[Any]) -> Any:
 def _make_room(model: LanguageModel, has_labels: bool, head: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
     if session.state(_Deferral) == _Deferral(head, stock_calls=0):
         return
-    config, hidden = model.config, (*args, *kwargs.values())[0]
+    hidden = (*args, *kwargs.values())[0]
+    offload.make_room(_stock_room(model, head, hidden, has_labels, bool(kwargs.get("runtime_gather_output"))))
+
+
+def _stock_room(model: LanguageModel, head: nn.Module, hidden: Tensor, has_labels: bool, gathers: bool) -> float:
+    config = model.config
     ranks = config.tensor_model_parallel_size
     gathered = ranks if config.sequence_parallel else 1
     rows = hidden.shape[:-1].numel() * gathered
     width = _shard_width(model, head)
-    if kwargs.get("runtime_gather_output") or getattr(head, "gather_output", False):
+    if gathers or getattr(head, "gather_output", False):
         width *= ranks
     loss = sizing.loss_kind(config.cross_entropy_loss_fusion, config.cross_entropy_fusion_impl)
     is_altered = is_wrapped(head) or changes_logits(model)
     each = sizing.logit_bytes(loss if has_labels else "caller", hidden.element_size(), is_altered)
-    offload.make_room(policy.room_before_stock_head(rows * width * each, gathered * hidden.nbytes))
+    return policy.room_before_stock_head(rows * width * each, gathered * hidden.nbytes)
 
 
 def _shard_width(model: LanguageModel, head: nn.Module) -> int:

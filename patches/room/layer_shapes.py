@@ -1,6 +1,9 @@
 """Reads a layer's shape from Megatron's config and modules, and tells whether the sizing has counted its tensors."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
 
 from megatron_memfix.patches import hosts
 from megatron_memfix.patches.common.objects import class_name
@@ -8,6 +11,15 @@ from megatron_memfix.patches.common.protocols import Config, Layer
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.rules import sizing
 from megatron_memfix.rules.sizing import AttentionShape, LayerShape
+from megatron_memfix.runtime.session import session
+
+
+class _HasDropout(WeakKeyDictionary[Layer, bool]):
+    """A walk over a layer's modules takes too long to repeat."""
+
+
+def is_moe(layer: Layer) -> bool:
+    return hasattr(getattr(layer, "mlp", None), "token_dispatcher")
 
 
 def layer_shape(config: Config, is_moe: bool, layer: Layer | None = None) -> LayerShape:
@@ -26,6 +38,7 @@ def layer_shape(config: Config, is_moe: bool, layer: Layer | None = None) -> Lay
         expert_tensor_parallel=config.expert_tensor_parallel_size if is_moe else 1,
         element_bytes=config.params_dtype.itemsize,
         residual_streams=streams,
+        dropout=layer is None or _has_dropout(layer),
         known=streams == 1 and (layer is None or _is_known(layer)),
     )
 
@@ -93,14 +106,24 @@ def residual_streams(config: Any) -> int:
     return getattr(config, "hc_count", None) or 1
 
 
+def has_known_parts(layer: Layer) -> bool:
+    core = getattr(layer.self_attention, "core_attention", None)
+    parts = layer.mlp, layer.self_attention, *([] if core is None else [core])
+    return all(map(hosts.is_known_part, parts)) and type(layer.cross_attention).__name__ == "IdentityOp"
+
+
 def _is_known(layer: Layer) -> bool:
     config = layer.config
-    if not hosts.is_plain_layer(layer) or type(layer.cross_attention).__name__ != "IdentityOp":
+    if not hosts.is_plain_layer(layer) or not has_known_parts(layer):
         return False
-    if not hosts.is_known_part(layer.mlp) or not hosts.is_known_part(layer.self_attention):
-        return False
-    core = getattr(layer.self_attention, "core_attention", None)
-    if core is None:  # It is a gated delta net, which leaves its kernels for plain torch to be deterministic.
-        return not config.deterministic_mode
-    uses_the_ring = config.context_parallel_size == 1 or config.cp_comm_type in (None, "p2p")
-    return hosts.is_known_part(core) and uses_the_ring
+    if not hasattr(layer.self_attention, "core_attention"):
+        return not config.deterministic_mode  # A gated delta net then leaves its kernels for plain torch.
+    return config.context_parallel_size == 1 or config.cp_comm_type in (None, "p2p")
+
+
+def _has_dropout(layer: Layer) -> bool:
+    known = session.state(_HasDropout)
+    if layer not in known:
+        in_modules = any(isinstance(module, nn.Dropout) and module.p for module in layer.modules())
+        known[layer] = in_modules or bool(getattr(layer.config, "hidden_dropout", 0))
+    return known[layer]

@@ -2,26 +2,31 @@
 
 The estimates come from shapes alone, so the first step needs no measurement. They err high: too high costs a few more
 tiles or copies, and too low costs the job. Each is a sum of named tensors for the costliest way to train, which is LoRA
-with dropout on every matrix.
+on every matrix.
 """
 
-from megatron_memfix.rules.sizing.attention import attention_footprint
-from megatron_memfix.rules.sizing.layer import Measurement, layer_bytes
+from megatron_memfix.rules.sizing.attention import attention_footprint, projection_bytes
+from megatron_memfix.rules.sizing.layer import Measurement, kept_bytes, layer_bytes
 from megatron_memfix.rules.sizing.logits import logit_bytes, loss_kind
-from megatron_memfix.rules.sizing.mlp import mlp_footprint, received_row_bytes, sent_row_bytes, tile_bytes
-from megatron_memfix.rules.sizing.shapes import AttentionShape, LayerShape, runs_unfused
+from megatron_memfix.rules.sizing.mlp import dense_bytes, mlp_footprint, received_row_bytes, sent_row_bytes, tile_bytes
+from megatron_memfix.rules.sizing.shapes import WHOLE, AttentionShape, LayerShape, Tiling, runs_unfused
 from megatron_memfix.rules.sizing.tensors import Footprint, total
 
 __all__ = [
+    "WHOLE",
     "AttentionShape",
     "Footprint",
     "LayerShape",
     "Measurement",
+    "Tiling",
     "attention_footprint",
+    "dense_bytes",
+    "kept_bytes",
     "layer_bytes",
     "logit_bytes",
     "loss_kind",
     "mlp_footprint",
+    "projection_bytes",
     "received_row_bytes",
     "runs_unfused",
     "sent_row_bytes",

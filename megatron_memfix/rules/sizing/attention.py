@@ -4,8 +4,10 @@ They follow megatron-core's and mcore-bridge's modules, and the kernels of flash
 flash-linear-attention. A gate counts as it runs without torch.compile, which saves its fp32 intermediates.
 """
 
-from megatron_memfix.rules.sizing.shapes import LayerShape
-from megatron_memfix.rules.sizing.tensors import LORA_OUTPUTS, Footprint, Tensors, total
+from dataclasses import replace
+
+from megatron_memfix.rules.sizing.shapes import WHOLE, LayerShape
+from megatron_memfix.rules.sizing.tensors import LORA_OUTPUTS, Footprint, Tensors, tile_of, total
 
 # flash-linear-attention keeps one recurrent state per chunk of this many tokens.
 DELTA_RULE_CHUNK = 64
@@ -13,7 +15,17 @@ DELTA_RULE_CHUNK = 64
 
 def attention_footprint(shape: LayerShape, tokens: int, samples: int = 1) -> Footprint:
     sizes = Tensors(shape, tokens, samples)
-    return _gated_delta_net(sizes) if shape.attention.kind == "linear" else _SoftmaxAttention(sizes).footprint()
+    is_linear, tiles = shape.attention.kind == "linear", shape.tiling.attention_tiles
+    if tiles == 1:
+        return _gated_delta_net(sizes) if is_linear else _SoftmaxAttention(sizes).footprint()
+    tile = projection_bytes(*tile_of(shape, tokens, tiles))
+    return _tiled_delta_net(sizes, tile) if is_linear else _SoftmaxAttention(sizes).tiled_footprint(tile)
+
+
+def projection_bytes(shape: LayerShape, tokens: int) -> int:
+    """A bound on what either projection takes in backward: the whole of attention, as if it had no scores or ring."""
+    attention = replace(shape.attention, unfused=False, index_heads=0)
+    return sum(attention_footprint(replace(shape, attention=attention, context_parallel=1), tokens))
 
 
 class _SoftmaxAttention:
@@ -51,6 +63,29 @@ class _SoftmaxAttention:
             lora_outputs=LORA_OUTPUTS * max(self.projected, sizes.hidden),
         )
         return Footprint(saved, max(projections, core.workspace, indexer.workspace, gate.workspace))
+
+    def tiled_footprint(self, tile: int) -> Footprint:
+        sizes, groups = self.sizes, self.shape.tiling.head_groups
+        core = self._unfused_core() if self.attention.unfused else self._flash_core()
+        saved = total(
+            layer_input=sizes.hidden,
+            query_key_value_and_gate=self.projected,
+            angles_by_token=sizes.fp32(sizes.whole(self.attention.key_size)),
+            core=core.saved,
+            output=self.output,
+            output_without_padding=self.output if self.attention.kind == "latent" else 0,
+        )
+        # A key head that several groups read is counted whole in each, and its gradient is summed in fp32.
+        key_heads = max(self.attention.key_heads // self.shape.tensor_parallel, 1)
+        one_key_head = (self.key + self.value) // key_heads
+        shared = total(ring_and_gradients=self._copies_of_keys() * one_key_head, sums=2 * sizes.fp32(one_key_head))
+        one_group = core.workspace // groups + (shared if groups > key_heads else 0)
+        gradients = total(output=self.output, gate=self.gate)
+        return Footprint(saved, max(gradients + max(tile, one_group), sizes.hidden + tile))
+
+    def _copies_of_keys(self) -> int:
+        steps = self.shape.context_parallel
+        return 1 if steps == 1 else max(steps, total(gradient=1, send_and_receive_buffers=4, one_steps_gradient=1))
 
     def _grouped_inputs(self) -> int:
         """With more TP ranks than KV heads, Megatron gathers the projection, and its slices keep all of it alive."""
@@ -176,3 +211,22 @@ def _gated_delta_net(sizes: Tensors) -> Footprint:
         input_gradients=2 * repeated_key + value + 2 * decays,
     )
     return Footprint(saved, max(forward, norm_backward, rule_backward) - saved)
+
+
+def _tiled_delta_net(sizes: Tensors, tile: int) -> Footprint:
+    """The rule keeps its output and its chunk inverses. The rest of a group is made again in backward."""
+    attention = sizes.shape.attention
+    key, value = (
+        sizes.sharded(n) for n in (attention.key_heads * attention.key_size, attention.heads * attention.value_size)
+    )
+    saved = total(
+        layer_input=sizes.hidden,
+        projection=2 * key + 2 * value + sizes.sharded(2 * attention.heads),
+        chunk_inverses=sizes.sharded(attention.heads * DELTA_RULE_CHUNK),
+        cumulated_decays=sizes.fp32(sizes.sharded(attention.heads)),
+        rule_output=value,
+        output=value,
+    )
+    without_linear_layers = replace(sizes.shape, hidden=0, tiling=WHOLE)
+    one_group = sum(_gated_delta_net(Tensors(without_linear_layers, sizes.tokens))) // sizes.shape.tiling.head_groups
+    return Footprint(saved, max(value + tile, one_group))

@@ -1,10 +1,11 @@
 """A whole layer's need: the sum of its parts, or for an unknown layer a wide margin that a measurement corrects."""
 
 import math
+from collections.abc import Set
 from dataclasses import dataclass, replace
 
 from megatron_memfix.rules.sizing.attention import attention_footprint
-from megatron_memfix.rules.sizing.mlp import mlp_footprint
+from megatron_memfix.rules.sizing.mlp import kept_row_bytes, mlp_footprint
 from megatron_memfix.rules.sizing.shapes import LayerShape
 from megatron_memfix.rules.sizing.tensors import Tensors, total
 
@@ -53,6 +54,21 @@ def layer_bytes(shape: LayerShape, tokens: int, samples: int = 1, measured: Meas
     # swift pads the samples for Hugging Face's delta net to the longest, so one batch does not bound the next.
     floor = estimate if shape.attention.replicated else counted
     return max(floor, int(measured.correct(estimate, tokens)))
+
+
+def kept_bytes(shape: LayerShape, tokens: int, samples: int, dropped: Set[str]) -> int:
+    """What a layer's graph holds from its forward pass until its backward pass, under even routing.
+
+    `dropped` names what the graph does not hold: Megatron's `recompute_modules`, or "experts" for their rows.
+    """
+    if "core_attn" in dropped:
+        shape = replace(shape, attention=replace(shape.attention, unfused=False))
+    mlp = mlp_footprint(shape, tokens).saved
+    rows = tokens * shape.top_k * shape.expert_tensor_parallel * kept_row_bytes(shape)
+    if ("moe" if shape.experts else "mlp") in dropped:
+        mlp, rows = total(norm_input_and_output=2 * Tensors(shape, tokens).hidden), 0
+    kept = attention_footprint(shape, tokens, samples).saved + mlp + (0 if "experts" in dropped else rows)
+    return kept if shape.known else UNKNOWN_FACTOR * kept
 
 
 def _residual_bytes(sizes: Tensors) -> int:

@@ -1,7 +1,17 @@
 """The tensors of a layer's second half: a gated MLP, or a router with its shared and routed experts."""
 
+from dataclasses import replace
+
 from megatron_memfix.rules.sizing.shapes import LayerShape
-from megatron_memfix.rules.sizing.tensors import FP32_BYTES, LORA_OUTPUTS, MASK_BYTES, Footprint, Tensors, total
+from megatron_memfix.rules.sizing.tensors import (
+    FP32_BYTES,
+    LORA_OUTPUTS,
+    MASK_BYTES,
+    Footprint,
+    Tensors,
+    tile_of,
+    total,
+)
 
 # Per token and expert. The fused permutation's row map holds two int32 values.
 ROUTER_BYTES = total(logits=FP32_BYTES, scores=FP32_BYTES, probabilities=FP32_BYTES, routing_map=MASK_BYTES, row_map=8)
@@ -14,6 +24,9 @@ def mlp_footprint(shape: LayerShape, tokens: int) -> Footprint:
     routed = total(output=sizes.hidden, input_gradient=sizes.hidden) if shape.experts else 0
     if not shape.mlp_width:
         return Footprint(saved, routed)
+    if (tiles := shape.tiling.mlp_tiles) > 1:
+        workspace = total(input_gradient=sizes.hidden, tile=dense_bytes(*tile_of(shape, tokens, tiles)))
+        return Footprint(saved if shape.experts else sizes.hidden, routed + workspace)  # A dense MLP holds its norm.
     inner = sizes.sharded(shape.mlp_width)
     saved += total(
         input_dropout=sizes.dropout(sizes.hidden),
@@ -30,6 +43,17 @@ def mlp_footprint(shape: LayerShape, tokens: int) -> Footprint:
         gate_and_up_gradient=2 * inner,
     )
     return Footprint(saved, routed + max(forward, backward))
+
+
+def dense_bytes(shape: LayerShape, tokens: int) -> int:
+    """What the dense MLP or the shared expert takes in backward."""
+    return sum(mlp_footprint(replace(shape, experts=0), tokens))
+
+
+def kept_row_bytes(shape: LayerShape) -> int:
+    """What the routed experts save per row."""
+    row, inner = (width * shape.element_bytes for width in (shape.hidden, shape.expert_width))
+    return total(row=row, gate_and_up=2 * inner, activation=inner, dropout=Tensors(shape, 1).dropout(row + inner))
 
 
 def received_row_bytes(shape: LayerShape) -> int:

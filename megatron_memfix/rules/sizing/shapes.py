@@ -28,6 +28,18 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
+class Tiling:
+    """Into how many parts a layer's halves are cut. The routed experts' tiles are decided apart."""
+
+    mlp_tiles: int = 1
+    attention_tiles: int = 1
+    head_groups: int = 1
+
+
+WHOLE = Tiling()
+
+
+@dataclass(frozen=True)
 class LayerShape:
     """A transformer layer's widths before tensor parallelism, and how it is divided."""
 
@@ -43,6 +55,8 @@ class LayerShape:
     expert_tensor_parallel: int
     element_bytes: int
     residual_streams: int = 1  # more under hyper-connections
+    dropout: bool = True  # False if no adapter drops its input
+    tiling: Tiling = WHOLE
     known: bool = True  # False if the layer runs code whose tensors nobody has counted
 
     def gathered_tokens(self, tokens: int) -> int:

@@ -1,8 +1,9 @@
 """The units in which a layer's tensors are counted. Sizes are bytes."""
 
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from megatron_memfix.rules.sizing.shapes import LayerShape
+from megatron_memfix.rules.sizing.shapes import WHOLE, LayerShape
 
 Size = TypeVar("Size", int, float)
 
@@ -17,6 +18,11 @@ class Footprint(NamedTuple):
 
     saved: int  # from its forward pass until its backward pass
     workspace: int  # on top of that, at its worst moment in either pass
+
+
+def tile_of(shape: LayerShape, tokens: int, tiles: int) -> tuple[LayerShape, int]:
+    """One tile, as a whole layer of fewer tokens."""
+    return replace(shape, tiling=WHOLE), -(-tokens // tiles)
 
 
 def total(**tensors: Size) -> Size:
@@ -48,7 +54,7 @@ class Tensors:
 
     def dropout(self, size: int) -> int:
         """What LoRA's dropout saves of an input of this size: its output and its mask."""
-        return size + size * MASK_BYTES // self.shape.element_bytes
+        return size + size * MASK_BYTES // self.shape.element_bytes if self.shape.dropout else 0
 
     def normed_input(self, size: int) -> int:
         """What a norm and the adapted matrix after it save."""

@@ -1,6 +1,7 @@
 """The routing that a trace imposes, since fake or random weights choose no experts worth counting."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -36,10 +37,12 @@ def impose(model: nn.Module, skew: float) -> None:
         local_experts = experts // config.expert_model_parallel_size
         return routing_map(tokens, experts, local_experts, config.moe_router_topk, skew).to(device)
 
-    def overwrite(router: nn.Module, args: tuple, output: tuple[Tensor, Tensor]) -> None:
+    def route(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = stock(*args, **kwargs)
         chosen_TE = output[1].data
         chosen_TE.copy_(imposed(*chosen_TE.shape, chosen_TE.device))
+        return output
 
     for module in model.modules():
         if isinstance(module, Router):
-            module.register_forward_hook(overwrite)
+            module.forward = partial(route, module.forward)  # With a forward hook, `recompute` would stand aside.

@@ -1,0 +1,100 @@
+"""Chooses the attention modules that can be tiled, and stands in for their `forward`."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from megatron_memfix.patches import hosts
+from megatron_memfix.patches.attention_tiles import delta_net, softmax
+from megatron_memfix.patches.common import hooks, parts, standing
+from megatron_memfix.patches.common.hooks import Call, Site
+from megatron_memfix.patches.common.objects import class_name, shadow
+from megatron_memfix.patches.common.protocols import Layer
+from megatron_memfix.patches.common.token_tiles import EvenCuts
+from megatron_memfix.patches.hosts import mcore
+from megatron_memfix.patches.room import micro_batch
+from megatron_memfix.rules import support
+from megatron_memfix.rules.signs import Cause
+from megatron_memfix.rules.sizing import LayerShape
+from megatron_memfix.runtime import account
+
+PATCH = "attention_tiles"
+CORE = Site(f"{mcore.CORE}.extensions.transformer_engine", "TEDotProductAttention.forward", ("query", "key"))
+
+
+def install() -> None:
+    hooks.require(PATCH, *parts.NEEDS)
+    mcore.follow_recompute(PATCH)
+    mcore.watch_for_fsdp(PATCH)
+    micro_batch.offer(PATCH, _takes)
+    hooks.hook(PATCH, mcore.LAYER_CALL, _call_layer)
+    hooks.hook(PATCH, CORE, _with_fewer_key_heads)
+    for host in hosts.HOSTS:
+        for site in host.attention_stages:
+            hooks.hook(PATCH, site, None)
+
+
+def _takes(layer: Layer) -> bool:
+    attention = getattr(layer, "self_attention", None)
+    if attention is None or type(attention).__name__ == "IdentityOp":
+        return False
+    if not standing.applies(PATCH, layer.config, *_causes(layer, attention)):
+        return False
+    account.count(PATCH, 0)
+    return True
+
+
+def _causes(layer: Layer, attention: nn.Module) -> Iterator[Cause]:
+    core = getattr(attention, "core_attention", None)
+    if not any(class_name(attention) in host.tiled_attentions for host in hosts.HOSTS) or "forward" in vars(attention):
+        yield support.UNKNOWN_ATTENTION.found(type(attention).__name__)
+    elif core is not None and class_name(core) != mcore.FUSED_ATTENTION_CORE:
+        yield support.UNKNOWN_ATTENTION.found(type(core).__name__)
+    if core is not None and layer.config.context_parallel_size > 1 and layer.config.cp_comm_type not in (None, "p2p"):
+        yield support.UNKNOWN_ATTENTION.found(f"cp_comm_type {layer.config.cp_comm_type}")
+    # Packed samples' fused rotary ignores YaRN's scale, and a tile's would apply it.
+    if layer.config.apply_rope_fusion and hasattr(layer.config, "yarn_rotary_scaling_factor"):
+        yield support.UNKNOWN_ATTENTION.found("fused rotary with YaRN")
+    for child in attention.children():
+        yield from parts.hook_causes(child)
+
+
+def _call_layer(call: Call[Layer]) -> Any:
+    layer = call.instance
+    shape = micro_batch.choice_for(layer, call["hidden_states"]).shape
+    if shape.tiling.attention_tiles == 1 and not parts.order_matters():
+        return call()
+    attention = layer.self_attention
+    with shadow(attention, "forward", partial(_forward, attention, attention.forward, shape)):
+        return call()
+
+
+def _forward(attention: nn.Module, stock: Callable[..., Any], shape: LayerShape, *args: Any, **kwargs: Any) -> Any:
+    tiling = shape.tiling
+    with parts.run_whole(attention) as join:
+        if tiling.attention_tiles == 1 or not standing.applies(PATCH, None, *_call_causes(args, kwargs)):
+            result = stock(*args, **kwargs)
+            return (join(result[0]), *result[1:]) if isinstance(result, tuple) else result
+        hidden: Tensor = args[0]
+        cuts = EvenCuts(len(hidden), tiling.attention_tiles)
+        account.count(PATCH, len(cuts))
+        parts.remark_on_dropout(PATCH, attention)
+        kind = delta_net.TiledDeltaNet if shape.attention.kind == "linear" else softmax.TiledAttention
+        return join(kind(attention, stock, kwargs, cuts, tiling.head_groups)(hidden)), None
+
+
+def _call_causes(args: tuple, kwargs: dict[str, Any]) -> Iterator[Cause]:
+    yield from parts.graph_causes(kwargs)
+    if len(args) != 1 or kwargs.get("attention_bias") is not None:
+        yield support.UNKNOWN_ATTENTION.found("an attention bias, or a caller of its own")
+
+
+def _with_fewer_key_heads(call: Call[nn.Module]) -> Any:
+    """Transformer Engine takes the head counts from its tensors, but asserts that of the keys."""
+    heads = call["key"].shape[-2]
+    if heads >= getattr(call.instance, "num_gqa_groups_per_partition", 0):
+        return call()
+    with shadow(call.instance, "num_gqa_groups_per_partition", heads):
+        return call()

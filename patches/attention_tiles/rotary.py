@@ -1,0 +1,40 @@
+"""The rotary angles of each token, so that a tile can take its rows of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_memfix.patches.common.protocols import Config
+
+
+def is_packed(packing: Any) -> bool:
+    return packing is not None and packing.qkv_format == "thd"
+
+
+def angles_by_token(angles: Tensor, tokens: int, packing: Any, config: Config) -> Tensor:
+    """Megatron passes a row per token, or for packed samples it may pass a row per position in a sample."""
+    from megatron.core import parallel_state
+    from megatron.core.models.common.embeddings import rope_utils
+
+    if not is_packed(packing):
+        return angles[:tokens]
+    ranks = config.context_parallel_size
+    # swift replaces this function with one that takes a row per token under CP too.
+    takes_rows = ranks == 1 or rope_utils._apply_rotary_pos_emb_thd.__module__ != rope_utils.__name__
+    if len(angles) == tokens and takes_rows and not config.apply_rope_fusion:
+        return angles
+    bounds = packing.cu_seqlens_q if packing.cu_seqlens_q_padded is None else packing.cu_seqlens_q_padded
+    positions = packed_positions(bounds, tokens, parallel_state.get_context_parallel_rank(), ranks)
+    return angles[positions.clamp(max=len(angles) - 1)]  # Only padding after the last sample lies past the table.
+
+
+def packed_positions(bounds: Tensor, tokens: int, rank: int, ranks: int) -> Tensor:
+    """Each token's position in its sample. CP cuts a sample into chunks, and rank n holds the nth from each end."""
+    own_bounds, token_T = bounds.long() // ranks, torch.arange(tokens, device=bounds.device)
+    sample_T = torch.bucketize(token_T, own_bounds[1:-1], right=True)
+    place_T = token_T - own_bounds[sample_T]
+    if ranks == 1:
+        return place_T
+    chunk_T = own_bounds.diff()[sample_T] // 2
+    return place_T + torch.where(place_T < chunk_T, rank, 2 * ranks - 2 - rank) * chunk_T

@@ -1,0 +1,35 @@
+"""Hides a module's other stages, so that its own `forward` computes only one."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from megatron_memfix.patches.common.objects import shadow
+
+
+class Stub(nn.Module):
+    """Megatron checks that what it calls is a module."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def passing() -> Stub:
+    """In place of a linear layer."""
+    return Stub(lambda hidden: (hidden, None))
+
+
+def giving(output: Tensor) -> Stub:
+    """In place of a linear layer."""
+    return Stub(lambda _: (output, None))
+
+
+@contextlib.contextmanager
+def shadows(instance: object, **values: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name, value in values.items():
+            stack.enter_context(shadow(instance, name, value))
+        yield

@@ -1,0 +1,58 @@
+"""Runs a function that treats each token alone on tiles of the sequence, as a module in parts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megatron_memfix.patches.common import parts, rows
+from megatron_memfix.patches.common.gradient_sums import GradientSums
+
+
+class Cut(NamedTuple):
+    span: slice
+
+
+@dataclass(frozen=True)
+class EvenCuts:
+    """The ranks of a TP group hold equally many rows, so for one `count` they make the same tiles."""
+
+    length: int
+    count: int
+
+    def __len__(self) -> int:
+        return min(self.count, self.length)
+
+    def __getitem__(self, index: int) -> Cut:
+        return Cut(slice(index * self.length // len(self), (index + 1) * self.length // len(self)))
+
+    def __iter__(self) -> Iterator[Cut]:
+        return map(self.__getitem__, range(len(self)))
+
+
+class TokenTiles(parts.Parts):
+    """`function` takes and returns tensors whose first dimension is the sequence, and uses the module's parameters."""
+
+    def __init__(self, module: nn.Module, function: Callable[..., Sequence[Tensor]], cuts: EvenCuts) -> None:
+        self.module, self.function, self.cuts = module, function, cuts
+
+    def __len__(self) -> int:
+        return len(self.cuts)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(rows.by_tiles(self.cuts, self.cuts.length, lambda _, *own: self.function(*own), inputs))
+
+    def backward(
+        self, sums: GradientSums, inputs: Sequence[Tensor], needs_grad: Sequence[bool], grads: Sequence[Any]
+    ) -> Sequence[Tensor | None]:
+        def backward_tile(_: Cut, *own: Any) -> list[Any]:
+            return parts.differentiate(self.function, sums, own[: len(inputs)], needs_grad, own[len(inputs) :])
+
+        return rows.by_tiles(self.cuts, self.cuts.length, backward_tile, (*inputs, *grads))
+
+
+def with_bias(output: Tensor, bias: Tensor | None) -> Tensor:
+    """Megatron's layers return their bias apart, to be added later. In a tile it is added at once."""
+    return output if bias is None else torch.add(output, bias)

@@ -1,0 +1,117 @@
+"""Recomputes layers that the job's flags would keep, when a micro-batch is too long for their graphs to fit.
+
+A layer gives the same result the second time, from the same input and random state. The last layers keep their graphs
+as far as they fit, since backward frees those first. Megatron's own checkpoint would refuse `autograd.grad`, and would
+fire DDP's hook once per forward pass, so the layer runs as a module in one part instead.
+
+It composes with TP, CP, EP and PP. The ranks that share a layer's collectives agree on the number of layers.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, cast
+
+from torch import Tensor, nn
+
+from megatron_memfix.patches import checkpoint_offload, hosts
+from megatron_memfix.patches.common import hooks, parts, recompute, standing
+from megatron_memfix.patches.common.gradient_sums import GradientSums
+from megatron_memfix.patches.common.hooks import Call, Site
+from megatron_memfix.patches.common.protocols import Layer
+from megatron_memfix.patches.hosts import mcore
+from megatron_memfix.patches.room import micro_batch
+from megatron_memfix.patches.room.layer_shapes import has_known_parts
+from megatron_memfix.rules import support
+from megatron_memfix.rules.signs import Cause
+from megatron_memfix.runtime import account
+
+PATCH = micro_batch.RECOMPUTE
+RANDOM = mcore.CHECKPOINT.module
+
+
+def install() -> None:
+    hook = partial(hooks.hook, PATCH)
+    hooks.require(PATCH, *parts.NEEDS)
+    mcore.watch_for_fsdp(PATCH)
+    micro_batch.offer(PATCH, _takes)
+    hook(mcore.LAYER_CALL, _call_layer)
+    hook(Site(RANDOM, "_fork_rng", uses=("_get_all_rng_states", "_set_all_rng_states")), None)
+    # Selective recompute inside a recomputed layer would be a third pass, and refuses `autograd.grad`.
+    hook(mcore.CHECKPOINT, partial(_without_checkpoint, 2))
+    hook(Site(RANDOM, "CheckpointWithoutOutput.checkpoint", ("run_function",)), partial(_without_checkpoint, 1))
+    discard = Site(RANDOM, "CheckpointWithoutOutput.discard_output_and_register_recompute", ("hook_tensor",))
+    hook(discard, lambda call: None if _is_inside() else call())
+
+
+def _takes(layer: Layer) -> bool:
+    if not standing.applies(PATCH, layer.config, *_causes(layer)):
+        return False
+    account.count(PATCH, 0)
+    if layer.config.recompute_granularity == "full" and layer.config.recompute_method == "uniform":
+        account.note(PATCH, "not needed: the job recomputes every layer itself")
+    return True
+
+
+def _causes(layer: Layer) -> Iterator[Cause]:
+    if not hosts.is_plain_layer(layer) or not has_known_parts(layer):
+        yield support.UNKNOWN_LAYER.found(type(layer).__name__)
+    yield from parts.hook_causes(layer)
+
+
+def _call_layer(call: Call[Layer]) -> Any:
+    layer, hidden = call.instance, call["hidden_states"]
+    if recompute.current() is not None or layer.config.recompute_method == "uniform":
+        return call()
+    others = call.arguments(without="hidden_states")
+    module = cast(nn.Module, layer)
+    if not micro_batch.choice_for(layer, hidden).recomputed or not standing.applies(
+        PATCH, None, *parts.graph_causes(others)
+    ):
+        with parts.run_whole(module) as join:
+            output, *rest = call()
+            return join(output), *rest
+    account.count(PATCH)
+    (output,) = _WholeLayer(module, others)(hidden)
+    checkpoint_offload.offer_input(output.grad_fn, hidden, layer.config)
+    return output, None
+
+
+class _WholeLayer(parts.Parts):
+    def __init__(self, layer: nn.Module, others: dict[str, Any]) -> None:
+        from megatron.core.tensor_parallel import random
+
+        self.module, self._random, self._rotary = layer, random, mcore.rotary_as_it_is()
+        # Attention dropout draws from Megatron's tracked generators, which a module in parts does not replay.
+        self._random_states = random._get_all_rng_states()
+        self._segment = recompute.Segment(lambda hidden: layer(hidden_states=hidden, **others)[:1], is_ours=True)
+
+    def __len__(self) -> int:
+        return 1
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self._segment(*inputs)
+
+    def backward(
+        self, sums: GradientSums, inputs: Sequence[Tensor], needs_grad: Sequence[bool], grads: Sequence[Any]
+    ) -> Sequence[Tensor | None]:
+        with self._as_in_forward():
+            return parts.differentiate(self._segment, sums, inputs, needs_grad, grads)
+
+    @contextlib.contextmanager
+    def _as_in_forward(self) -> Iterator[None]:
+        with self._random._fork_rng(), self._rotary():
+            self._random._set_all_rng_states(*self._random_states)
+            yield
+
+
+def _is_inside() -> bool:
+    segment = recompute.current()
+    return segment is not None and segment.is_ours
+
+
+def _without_checkpoint(own_arguments: int, call: Call[object]) -> Any:
+    if not _is_inside():
+        return call()
+    function = call["run_function"]
+    return (function.function if isinstance(function, recompute.Segment) else function)(*call.args[own_arguments:])
