@@ -7,7 +7,7 @@ import sys
 import torch
 
 from megatron_memfix.rules import policy
-from megatron_memfix.tools.parity.hooks import wrap
+from megatron_memfix.tools.parity.hooks import arguments, wrap
 from megatron_memfix.tools.parity.worker import TRAINER
 
 
@@ -99,3 +99,20 @@ def never_first_microbatch():
                 module.disable_parameter_transpose_cache = True
 
     before_training(clear)
+
+
+def only_rank_1_is_short():
+    from megatron_memfix.runtime import budget
+
+    budget.headroom = lambda: 0 if os.environ["RANK"] == "1" else 1e12
+
+
+def small_buckets():
+    """Several to a layer, so that ranks whose gradients came in another order would pair the wrong reductions."""
+
+    def start(stock, ddp, args, kwargs):
+        arguments(stock, args, kwargs)["ddp_config"].bucket_size = 2000
+        stock(*args, **kwargs)
+        assert len(ddp.bucket_groups) > 12
+
+    wrap("megatron.core.distributed", "DistributedDataParallel.__init__", start)

@@ -19,11 +19,16 @@ TP2 = {"tensor_model_parallel_size": 2}
 MTP = {"mtp_num_layers": 1}
 SHARED_MTP = FULL | FUSED | EP2 | {"mtp_num_layers": 2, "mtp_shared_weights": True, "padding_free": False}
 
-DENSE = "cross_entropy checkpoint_offload"
-MOE = f"{DENSE} moe_tiles unpermute"
+LAYERS = "cross_entropy checkpoint_offload attention_tiles"
+DENSE = f"{LAYERS} mlp_tiles"
+MOE = f"{LAYERS} moe_tiles unpermute"
+SHARED_MOE = f"{MOE} mlp_tiles"
 VISION_MOE = f"{MOE} vision"
+WHOLE_ATTENTION = MOE.replace(" attention_tiles", "")
 UNTILED = "cross_entropy unpermute dispatcher_leak"
 KEPT = "cross_entropy unpermute moe_offload"
+ONLY_OFFLOAD = {"chunk_tokens": None, "skip": "recompute"}
+ONLY_TILES = {"skip": "recompute"}
 
 
 @dataclass
@@ -49,6 +54,14 @@ def reason_holds(patch, *texts):
     return check
 
 
+def yarn_scales(patched):
+    assert effects.read(patched)["attention_scaling"] > 1.2
+
+
+def has_window(patched):
+    assert effects.read(patched)["window_size"] == [15, 0]
+
+
 def skew_is_two(patched):
     assert compare.summary(patched)["max_skew"] == pytest.approx(2, abs=0.05)
     assert compare.losses(patched, "memfix_skew") == pytest.approx([2, 2, 2], abs=0.05)
@@ -58,7 +71,7 @@ def nothing_is_tiled_or_offloaded(patched):
     summary = compare.summary(patched)
     assert summary["host_gib"] == 0
     assert summary["patches"]["moe_tiles"]["calls"] == 3 * 2 * 4 * 2  # steps, micro-batches, layers and passes
-    assert summary["patches"]["dispatcher_leak"]["calls"] == 0
+    assert [summary["patches"][name]["calls"] for name in ("dispatcher_leak", "attention_tiles")] == [0, 0]
 
 
 SCENARIOS = {
@@ -107,7 +120,7 @@ SCENARIOS = {
     "restless_budget": Scenario(
         "qwen3_moe",
         "text",
-        MOE,
+        WHOLE_ATTENTION,
         EP2 | {"split_dataset_ratio": 0.1, "eval_steps": 3},
         patched_only=(plugins.restless_budget, plugins.delayed_copies),
         settings={"chunk_tokens": None},
@@ -121,14 +134,20 @@ SCENARIOS = {
         settings={"chunk_tokens": None, "gpu_gib": None},
         check=nothing_is_tiled_or_offloaded,
     ),
-    "no_recompute_tiles": Scenario("qwen2_moe", "text", "moe_tiles", FULL | FUSED | NO_RECOMPUTE | EP2),
+    "no_recompute_tiles": Scenario(
+        "qwen2_moe",
+        "text",
+        "moe_tiles mlp_tiles attention_tiles",
+        FULL | FUSED | NO_RECOMPUTE | EP2,
+        settings=ONLY_TILES,
+    ),
     "no_recompute_offload": Scenario(
         "qwen3_moe",
         "text",
         KEPT,
         FULL | FUSED | NO_RECOMPUTE | EP2,
         patched_only=(plugins.delayed_copies,),
-        settings={"chunk_tokens": None},
+        settings=ONLY_OFFLOAD,
     ),
     "selective_lora_dropout": Scenario(
         "qwen3_moe",
@@ -136,28 +155,36 @@ SCENARIOS = {
         f"{KEPT} dispatcher_leak",
         TWO_RANK_MOE | SELECTIVE,
         both=(plugins.lora_dropout,),
-        settings={"skip": "moe_tiles"},
+        settings={"skip": "moe_tiles,attention_tiles,recompute"},
     ),
     "lora_dropout_one_tile": Scenario(
         "qwen3_moe",
         "text",
-        MOE,
+        WHOLE_ATTENTION,
         EP2 | {"recompute_num_layers": 2},
         both=(plugins.lora_dropout,),
         settings={"chunk_tokens": None},
     ),
     "selective_moe": Scenario(
-        "qwen2_moe", "text", "moe_tiles", EP2 | SELECTIVE | {"recompute_modules": ["moe", "layernorm"]}
+        "qwen2_moe",
+        "text",
+        "moe_tiles mlp_tiles attention_tiles",
+        EP2 | SELECTIVE | {"recompute_modules": ["moe", "layernorm"]},
+        settings=ONLY_TILES,
     ),
     "selective_activation": Scenario(
-        "qwen3_moe", "text", "moe_tiles", FULL | EP2 | SELECTIVE | {"recompute_modules": ["moe_act"]}
+        "qwen3_moe",
+        "text",
+        "moe_tiles",
+        FULL | EP2 | SELECTIVE | {"recompute_modules": ["moe_act"]},
+        settings=ONLY_TILES,
     ),
     "selective_activation_offload": Scenario(
         "qwen3_moe",
         "text",
         KEPT,
         FULL | EP2 | SELECTIVE | {"recompute_modules": ["moe_act"]},
-        settings={"chunk_tokens": None},
+        settings=ONLY_OFFLOAD,
     ),
     "shared_expert_overlap": Scenario(
         "qwen2_moe", "text", MOE, FULL | TWO_RANK_MOE | {"moe_shared_expert_overlap": True}
@@ -169,23 +196,23 @@ SCENARIOS = {
     "capacity_and_etp2": Scenario(
         "qwen3_moe",
         "text",
-        f"{DENSE} unpermute dispatcher_leak",
+        f"{LAYERS} unpermute dispatcher_leak",
         FULL | TP2 | {"sequence_parallel": True, "expert_tensor_parallel_size": 2, "moe_expert_capacity_factor": 1.0},
         check=reason_holds("moe_tiles", "expert_tensor_parallel_size", "moe_expert_capacity_factor"),
     ),
     "qwen2_5_vl": Scenario("qwen2_5_vl", "mixed", f"{DENSE} vision", TP2 | {"freeze_aligner": False}),
     "qwen3_5_mtp": Scenario("qwen3_5", "images", VISION_MOE, FULL | EP2 | MTP | {"padding_free": False}),
-    "qwen3_next_mtp": Scenario("qwen3_next", "text", MOE, FULL | EP2 | MTP | {"padding_free": False}),
-    "shared_mtp_fused": Scenario("qwen3_next", "text", MOE, SHARED_MTP),
+    "qwen3_next_mtp": Scenario("qwen3_next", "text", SHARED_MOE, FULL | EP2 | MTP | {"padding_free": False}),
+    "shared_mtp_fused": Scenario("qwen3_next", "text", SHARED_MOE, SHARED_MTP),
     "shared_mtp_no_recompute": Scenario(
         "qwen3_next",
         "text",
-        "cross_entropy moe_tiles",
+        "cross_entropy moe_tiles recompute",
         SHARED_MTP | NO_RECOMPUTE,
         both=(plugins.never_first_microbatch,),
     ),
     "glm4_5v": Scenario("glm4_5v", "images", VISION_MOE, EP2 | TOWER, both=(plugins.without_token_types,)),
-    "deepseek_v3": Scenario("deepseek_v3", "text", MOE, FULL | EP2),
+    "deepseek_v3": Scenario("deepseek_v3", "text", SHARED_MOE, FULL | EP2),
     "unknown_tower": Scenario(
         "qwen3_vl",
         "images",
@@ -194,6 +221,76 @@ SCENARIOS = {
         ranks=1,
         patched_only=(plugins.unknown_tower,),
         check=reason_holds("vision", "unknown vision tower"),
+    ),
+}
+
+SP = TP2 | {"sequence_parallel": True}
+CP2 = {"context_parallel_size": 2}
+PP2 = {"pipeline_model_parallel_size": 2, "global_batch_size": 4}
+PADDED = {"padding_free": False, "micro_batch_size": 2}
+PACKS = {"packing": True, "max_length": 256}
+EVERY_SELECTIVE = SELECTIVE | {"recompute_modules": ["core_attn", "moe", "moe_act"]}
+UNEQUAL = {"chunk_tokens": 24, "gpu_gib": None}
+SCENARIOS |= {
+    "llama_sp_packed": Scenario("llama", "text", f"{DENSE} recompute", SELECTIVE | SP | PACKS),
+    "llama_full_tp2_padded": Scenario("llama", "text", DENSE, FULL | FUSED | TP2 | PADDED),
+    "llama_pp2_recompute": Scenario("llama", "text", f"{DENSE} recompute", FULL | FUSED | NO_RECOMPUTE | PP2),
+    "tied_sp_selective_mlp": Scenario(
+        "qwen2_tied",
+        "text",
+        "mlp_tiles attention_tiles",
+        FULL | FUSED | SP | SELECTIVE | {"recompute_modules": ["core_attn", "mlp"]},
+        settings=ONLY_TILES,
+    ),
+    "block_recompute": Scenario("qwen2_tied", "text", f"{DENSE} recompute", {"recompute_method": "block"}, ranks=1),
+    "fused_rotary_cp2": Scenario("llama", "text", DENSE, CP2 | PACKS | {"apply_rope_fusion": True}),
+    "yarn_cp2": Scenario("qwen3_yarn", "text", f"{DENSE} recompute", SELECTIVE | CP2 | PACKS, check=yarn_scales),
+    "yarn_sp_kept": Scenario(
+        "qwen3_yarn", "text", "attention_tiles", FULL | SELECTIVE | SP, settings=ONLY_TILES, check=yarn_scales
+    ),
+    "sliding_window": Scenario(
+        "llama", "text", DENSE, PACKS | {"megatron_extra_kwargs": '{"window_size": "15,0"}'}, ranks=1, check=has_window
+    ),
+    "video_recompute": Scenario("qwen3_vl", "video", f"{VISION_MOE} recompute", EVERY_SELECTIVE | TWO_RANK_MOE),
+    "recompute_keeps_dropout": Scenario(
+        "qwen3_moe",
+        "text",
+        "recompute",
+        SELECTIVE | TWO_RANK_MOE,
+        both=(plugins.lora_dropout,),
+        settings={"chunk_tokens": None},
+    ),
+    "qwen3_5_sp_packed": Scenario("qwen3_5", "images", f"{SHARED_MOE} recompute", SELECTIVE | TWO_RANK_MOE | PACKED),
+    "qwen3_5_full_sp": Scenario("qwen3_5", "text", SHARED_MOE, FULL | FUSED | TWO_RANK_MOE | PADDED),
+    "deepseek_v3_sp_packed": Scenario(
+        "deepseek_v3", "text", f"{SHARED_MOE} recompute", SELECTIVE | TWO_RANK_MOE | PACKS
+    ),
+    "deepseek_v3_cp2": Scenario("deepseek_v3", "text", SHARED_MOE, FULL | EP2 | CP2),
+    "one_ep_rank_is_short": Scenario(
+        "qwen2_moe",
+        "text",
+        f"{SHARED_MOE} recompute",
+        FULL | FUSED | SELECTIVE | EP2,
+        both=(plugins.small_buckets,),
+        patched_only=(plugins.only_rank_1_is_short,),
+        settings=UNEQUAL,
+    ),
+    "one_dp_rank_is_short": Scenario(
+        "llama",
+        "text",
+        f"{DENSE} recompute",
+        FULL | FUSED | SELECTIVE,
+        both=(plugins.small_buckets,),
+        patched_only=(plugins.only_rank_1_is_short,),
+        settings=UNEQUAL,
+    ),
+    "one_tp_rank_is_short": Scenario(
+        "llama",
+        "text",
+        f"{DENSE} recompute",
+        SELECTIVE | SP,
+        patched_only=(plugins.only_rank_1_is_short,),
+        settings=UNEQUAL,
     ),
 }
 
@@ -211,7 +308,7 @@ SCENARIOS |= {
         KEPT,
         BF16 | FULL | SELECTIVE | EP2,
         patched_only=(plugins.delayed_copies,),
-        settings={"chunk_tokens": None},
+        settings=ONLY_OFFLOAD,
     ),
     "bf16_half_gradients": Scenario(
         "qwen3_moe", "text", MOE, BF16 | FULL | EP2 | HALF_GRADIENTS, settings={"chunk_tokens": 2}
@@ -219,6 +316,8 @@ SCENARIOS |= {
     "bf16_cp2_tied_triton": Scenario(
         "qwen2_tied", "text", DENSE, BF16 | FULL | {"context_parallel_size": 2, "global_batch_size": 2}, kernels=True
     ),
+    "bf16_dense_recompute": Scenario("llama", "text", f"{DENSE} recompute", BF16 | FULL | SELECTIVE | SP),
+    "bf16_qwen3_5": Scenario("qwen3_5", "text", SHARED_MOE, BF16 | FULL | EP2),
     **{
         f"fp8_{recipe}": Scenario(
             "qwen3_moe",
@@ -259,7 +358,9 @@ def assert_same(stock, patched, engaged, exact=None):
 def assert_took_effect(flags, folder):
     """Each flag that the scenario sets has that value in the run, under the name that this release gives it."""
     wanted = runs.in_release(flags, runs.swift_version())
-    wanted = {name: value for name, value in wanted.items() if value not in (None, "none") and name != "torch_dtype"}
+    wanted = {name: value for name, value in wanted.items() if value not in (None, "none")}
+    for name in ("torch_dtype", "megatron_extra_kwargs"):  # Neither stays a plain value.
+        wanted.pop(name, None)
     if flags.get("packing") or (flags.get("padding_free") and flags.get("micro_batch_size", 1) > 1):
         wanted["packed"] = True
     if flags.get("mtp_shared_weights"):  # One layer then runs several times.

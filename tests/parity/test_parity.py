@@ -1,5 +1,6 @@
 """Stock against patched through the real training script: every loss, and every parameter's gradient on every rank."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -21,9 +22,10 @@ from tests.parity.scenarios import (
 
 pytestmark = pytest.mark.slow
 
-NEWEST_SWIFT_ONLY = "dpo", "glm4_5v", "deepseek_v3", *(name for name in SCENARIOS if "mtp" in name)
+NEWEST_SWIFT_ONLY = "dpo", "glm4_5v", *(name for name in SCENARIOS if re.search("mtp|deepseek|qwen3_5", name))
 EVERY_TIME = "tp2_ep2_video", "pp2", "dp2_trained_tower_fused", "tied_tp2_evaluation", "no_recompute_offload"
 EVERY_TIME += "bf16_lora", "bf16_cp2_tied_triton", "all_tokens_to_one_rank", "triton_kernels", "cp2_packing"
+EVERY_TIME += "llama_sp_packed", "one_ep_rank_is_short", "qwen3_5_sp_packed"
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,9 @@ class Effects:
             "tuner_type": "lora" if any("lora_" in name for name in parameters) else "full",
             "freeze_vit": not any(".blocks." in name for name in parameters),
         }
-        plain = {name: value for name, value in self.settings.items() if isinstance(value, int | float | str | list)}
+        plain = {
+            name: value for name, value in self.settings.items() if isinstance(value, int | float | str | list | tuple)
+        }
         self.file.write_text(json.dumps(plain | seen, default=str))
 
     def _attend(self, stock: Callable[..., Any], attention: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

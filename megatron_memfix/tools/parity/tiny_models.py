@@ -50,7 +50,7 @@ class Family:
 
 
 def _tokenizer(special: str, first_special: int, **named: Any) -> Any:
-    """One token a byte."""
+    """One token per byte."""
     words = sorted(pre_tokenizers.ByteLevel.alphabet())
     words += [f"<{number}>" for number in range(len(words), first_special)]
     core = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, []))
@@ -88,7 +88,7 @@ def _qwen_vision_ids(vocabulary: Vocabulary = BYTES) -> dict[str, int]:
 
 
 def _rope(**parameters: Any) -> dict[str, Any]:
-    parameters["rope_type"] = "default"
+    parameters.setdefault("rope_type", "default")
     if TRANSFORMERS_4:
         return {"rope_scaling": parameters, "rope_theta": 1e6}
     return {"rope_parameters": parameters | {"rope_theta": 1e6}}
@@ -146,6 +146,16 @@ def _swift_names(model_type: str, template: str = "qwen") -> dict[str, str]:
 FAMILIES = {
     "qwen2_tied": Family(
         lambda: tf.Qwen2Config(**TEXT | {"tie_word_embeddings": True}), "Qwen2ForCausalLM", _swift_names("qwen2")
+    ),
+    "llama": Family(
+        lambda: tf.LlamaConfig(**TEXT | {"num_attention_heads": 8}), "LlamaForCausalLM", _swift_names("llama")
+    ),
+    "qwen3_yarn": Family(
+        lambda: tf.Qwen3Config(
+            **TEXT | _rope(rope_type="yarn", factor=16.0, original_max_position_embeddings=512), head_dim=32
+        ),
+        "Qwen3ForCausalLM",
+        _swift_names("qwen3"),
     ),
     "qwen3_moe": Family(
         lambda: tf.Qwen3MoeConfig(**TEXT | EXPERTS, head_dim=32), "Qwen3MoeForCausalLM", _swift_names("qwen3_moe")
