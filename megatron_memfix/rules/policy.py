@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
+from functools import lru_cache
 
 from megatron_memfix.rules import sizing
 from megatron_memfix.rules.sizing import GIB, MIB, LayerShape, Tiling, total
@@ -70,7 +71,8 @@ def layers_to_recompute(kept_bytes: Sequence[float], input_bytes: float, room: f
     return len(kept_bytes)
 
 
-def tilings(shape: LayerShape, tokens: int, patches: Set[str], chunk_tokens: int | None) -> list[LayerShape]:
+@lru_cache(maxsize=1024)
+def tilings(shape: LayerShape, tokens: int, patches: frozenset[str], chunk_tokens: int | None) -> Sequence[LayerShape]:
     """A layer's ways to run, from whole to its smallest parts. The MLP's tiles come first: they add no pass."""
 
     def count(size: Callable[[LayerShape, int], int]) -> int:

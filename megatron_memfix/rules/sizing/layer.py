@@ -1,8 +1,8 @@
 """A whole layer's need: the sum of its parts, or for an unknown layer a wide margin that a measurement corrects."""
 
 import math
-from collections.abc import Set
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from megatron_memfix.rules.sizing.attention import attention_footprint
 from megatron_memfix.rules.sizing.mlp import kept_row_bytes, mlp_footprint
@@ -37,6 +37,7 @@ class Measurement:
         return min(max(estimate, self.least * scale), self.most * scale if scale else 0)
 
 
+@lru_cache(maxsize=1024)
 def layer_bytes(shape: LayerShape, tokens: int, samples: int = 1, measured: Measurement | None = None) -> int:
     """What a layer holds at the worst moment of its recompute or backward pass, without the routed experts' rows.
 
@@ -56,7 +57,8 @@ def layer_bytes(shape: LayerShape, tokens: int, samples: int = 1, measured: Meas
     return max(floor, int(measured.correct(estimate, tokens)))
 
 
-def kept_bytes(shape: LayerShape, tokens: int, samples: int, dropped: Set[str]) -> int:
+@lru_cache(maxsize=1024)
+def kept_bytes(shape: LayerShape, tokens: int, samples: int, dropped: frozenset[str]) -> int:
     """What a layer's graph holds from its forward pass until its backward pass, under even routing.
 
     `dropped` names what the graph does not hold: Megatron's `recompute_modules`, or "experts" for their rows.

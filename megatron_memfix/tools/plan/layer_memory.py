@@ -91,6 +91,7 @@ class LayerMemory:
             context_parallel=layout.cp,
             expert_tensor_parallel=layout.etp if is_moe else 1,
             element_bytes=element,
+            dropout=self.tuning.dropout,
             known=model.has_plain_layers and not wrapped,
         )
 
@@ -102,7 +103,7 @@ class LayerMemory:
     def _sharded(self, width: float) -> float:
         return self.gathered_tokens * width / self.layout.tp * self.tuning.element
 
-    def _fp32(self, size: float) -> float:
+    def fp32(self, size: float) -> float:
         return size * FP32_BYTES / self.tuning.element
 
     def _input_copies(self, name: str, held_anyway: bool = False) -> float:
@@ -124,7 +125,7 @@ class LayerMemory:
         return LORA_OUTPUTS if self.tuning.adapts(name) else 1
 
     @cached_property
-    def _heads(self) -> tuple[float, float, float, float]:
+    def heads(self) -> tuple[float, float, float, float]:
         """One copy each of Q, K, V and attention's output."""
         shape = self.layer.attention.shape
         if shape.kind == "linear":
@@ -138,7 +139,7 @@ class LayerMemory:
 
     @cached_property
     def attention_kept(self) -> float:
-        attention, (query, key, value, output) = self.layer.attention, self._heads
+        attention, (query, key, value, output) = self.layer.attention, self.heads
         shape, inward, outward = attention.shape, attention.matrices[0].name, attention.matrices[-1].name
         if shape.kind == "linear":
             return self._delta_rule_kept + self._gated_norm_kept + self._input_copies(outward) * output
@@ -149,7 +150,7 @@ class LayerMemory:
                 projection=query + key + value,
                 norm_inputs=query + key if attention.normed else 0,
                 rotated=query + key,
-                gate_and_its_sigmoid=2 * output + self._fp32(output) if shape.gated else 0,
+                gate_and_its_sigmoid=2 * output + self.fp32(output) if shape.gated else 0,
             )
         keeps_scores = self.shape.attention.unfused and "core_attn" not in self.recomputed
         return total(
@@ -163,7 +164,7 @@ class LayerMemory:
     @cached_property
     def _delta_rule_kept(self) -> float:
         """Of a gated delta net, up to and with its kernel. It gathers the sequence before its norm."""
-        shape, (query, key, value, _) = self.layer.attention.shape, self._heads
+        shape, (query, key, value, _) = self.layer.attention.shape, self.heads
         return total(
             layer_input=self._normed_input("in_proj") * self.gathered / self.hidden,
             convolution_input=query + key + value,
@@ -175,12 +176,12 @@ class LayerMemory:
 
     @cached_property
     def _gated_norm_kept(self) -> float:
-        output = self._heads[-1]
-        return total(norm_input_and_output=2 * output, gate_and_its_silu=2 * self._fp32(output))
+        output = self.heads[-1]
+        return total(norm_input_and_output=2 * output, gate_and_its_silu=2 * self.fp32(output))
 
-    def _attention_moments(self) -> list[float]:
+    def attention_moments(self) -> list[float]:
         """The candidates for attention's worst moment, each with all that it keeps then."""
-        shape, (query, key, value, output) = self.layer.attention.shape, self._heads
+        shape, (query, key, value, output) = self.layer.attention.shape, self.heads
         if shape.kind == "linear":
             repeated_key = key * shape.heads / shape.key_heads
             # The recompute's local variables keep these alive until it returns.
@@ -194,8 +195,8 @@ class LayerMemory:
             )
             norm_backward = total(
                 kept=self._gated_norm_kept,
-                product_gradient=self._fp32(output),
-                factor_gradients=2 * self._fp32(output),
+                product_gradient=self.fp32(output),
+                factor_gradients=2 * self.fp32(output),
                 cast=output,
             )
             rule_backward = total(
@@ -211,7 +212,7 @@ class LayerMemory:
         flash_backward = total(
             output_gradient=output,
             input_gradients=query + key_value,
-            query_gradient_accumulator=self._fp32(query),
+            query_gradient_accumulator=self.fp32(query),
             key_and_value_gradients_per_query_head=2 * query,
             ring_buffers=2 * 2 * key_value if steps > 1 else 0,
             one_ring_steps_gradients=query + key_value if steps > 1 else 0,
@@ -254,21 +255,27 @@ class LayerMemory:
             return Use(self.attention_kept + 2 * self.hidden, self.routing_kept)
         return self.whole
 
+    def mlp_moments(self) -> list[float]:
+        """The candidates for the dense MLP's or the shared experts' worst moment, with all that the layer keeps."""
+        if not (width := self._sharded(self.layer.mlp_width)):
+            return []
+        before = self.attention_kept + self.mlp_kept
+        rest = before - width * self._input_copies("linear_fc2")
+        gathered = self.gathered * (1 + (self.layout.sequence_parallel and self.tuning.trains("linear_fc1")))
+        return [
+            rest + total(activation_gradient=width, gate_and_up_gradient=2 * width, residual=2 * self.hidden),
+            rest + total(further_lora_outputs=2 * width * (self._outputs("linear_fc1") - 1)),
+            before + total(activation_gradient=width, output_gradient=self.gathered, residual=self.hidden),
+            rest + total(input_and_its_gradient=gathered, residual=self.hidden),
+        ]
+
     def worst(self, tile_rows: float | None = None) -> Use:
         """The layer's worst moment with a graph: stock's, or with tiles of that many received rows."""
-        moments = [Use(moment) for moment in self._attention_moments()]
+        moments = [Use(moment) for moment in self.attention_moments()]
         before = self.attention_kept + self.mlp_kept
-        if width := self._sharded(self.layer.mlp_width):
-            rest = before - width * self._input_copies("linear_fc2")
-            gathered = self.gathered * (1 + (self.layout.sequence_parallel and self.tuning.trains("linear_fc1")))
-            moments += [
-                Use(rest + 3 * width + 2 * self.hidden),
-                Use(rest + 2 * width * (self._outputs("linear_fc1") - 1)),
-                Use(before + width + self.gathered + self.hidden),
-                Use(rest + gathered + self.hidden),
-            ]
+        moments += map(Use, self.mlp_moments())
         if self.layer.is_moe:
-            experts = self._stock_experts() if tile_rows is None else self._tile(tile_rows)
+            experts = self.stock_experts() if tile_rows is None else self.tile(tile_rows)
             moments.append(Use(before + self.hidden, experts + self.routing_kept))
         return largest(*moments)
 
@@ -281,7 +288,7 @@ class LayerMemory:
             size += tuning.rank * (matrix.inputs + matrix.outputs) * tuning.adapts(matrix.name)
         return size * self.model.experts / self.layout.ep * tuning.element
 
-    def _stock_experts(self) -> float:
+    def stock_experts(self) -> float:
         row = self.model.hidden * self.tuning.element
         exchanged, gathered, sorted_ = (int(step) for step in (self.layout.ep > 1, self.layout.etp > 1, self.sorts))
         outputs = max(self._outputs("linear_fc2"), 1 + sorted_)
@@ -291,6 +298,6 @@ class LayerMemory:
         combining = 2 * self.sent_rows + self.rows * (1 + exchanged - (0 if self.sorts else already_kept))
         return self.experts_kept(self.rows) + row * max(computing, combining)
 
-    def _tile(self, rows: float) -> float:
+    def tile(self, rows: float) -> float:
         copies = 4 if self.tuning.adapts("linear_fc2") else 3
         return self.experts_kept(rows) + rows * copies * self.model.hidden * self.tuning.element + 2 * self.hidden

@@ -3,19 +3,21 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from megatron_memfix.rules import policy, sizing, support
+from megatron_memfix.rules.demand import Demand
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.rules.sizing.logits import Loss
 from megatron_memfix.rules.sizing.tensors import FP32_BYTES
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.plan import overhead, standing, vision_memory
-from megatron_memfix.tools.plan.architecture import Architecture
+from megatron_memfix.tools.plan.architecture import Architecture, Layer
 from megatron_memfix.tools.plan.layer_memory import LayerMemory, Use, largest
 from megatron_memfix.tools.plan.layout import Layout, stage_sizes
 from megatron_memfix.tools.plan.result import Memory
 from megatron_memfix.tools.plan.state import State, Tuning, parameters, shard_vocabulary
+from megatron_memfix.tools.plan.tiled_layer import TiledLayer
 
 # Bytes per logit at the loss's worst moment. Compiled, the fused loss edits a copy of its fp32 softmax.
 LOGIT_BYTES = {"native": 10, "te": 2, "unfused": 6}
@@ -90,11 +92,12 @@ class Stage:
         self.at_once = policy.layers_at_once(
             job.flag("recompute_granularity"), job.flag("recompute_method"), per_segment
         )
-        self.segments = math.ceil(self.count / per_segment) if uniform else per_segment * self.full
+        self.segments: float = math.ceil(self.count / per_segment) if uniform else per_segment * self.full
         self.not_recomputed = 0 if uniform else self.count - self.segments
 
         chosen = job.settings
         limit_gib = 0 if saving_all else min(job.gpu_gib, job.gpu_gib if chosen.gpu_gib is None else chosen.gpu_gib)
+        self.card = policy.usable_bytes(job.gpu_gib * GIB, overhead.outside_torch_gib(job) * GIB)
         self.usable = policy.usable_bytes(limit_gib * GIB, overhead.outside_torch_gib(job) * GIB)
         self.chunk_tokens = chosen.chunk_tokens
         self.pinnable = min(
@@ -106,7 +109,44 @@ class Stage:
         self.resident: Terms = {"weights": state.weights, "gradients": state.gradients, "optimizer": state.optimizer}
         self.resident |= {"vision": self.vision.kept * self.in_flight, "other": self._other(number)}
         self.host = state.host
+        if active.intersection(policy.PLANNED_PATCHES):
+            self._follow_the_budget([*own, *model.layers[-1:] * self.mtp])
         self.moments = {"start-up": self._start_up(), **self._step()}
+
+    def _follow_the_budget(self, order: list[Layer]) -> None:
+        """Recomputes and tiles as the runtime would. Each micro-batch in flight takes the room that is left."""
+        job, sample, by_kind = self.job, self.sample, {layer.layer: layer for layer in self.layers}
+        is_selective = job.flag("recompute_granularity") == "selective"
+        demand = Demand(
+            shapes=[by_kind[layer].shape for layer in order],
+            tokens=int(sample.tokens),
+            samples=job.flag("micro_batch_size"),
+            has_backward=True,
+            recomputed_as_asked=self.count - int(self.not_recomputed),
+            at_once=self.at_once,
+            dropped=frozenset(job.flag("recompute_modules") if is_selective else ()),
+            pipeline_stages=self.layout.pp,
+            head_need=self.is_last * (self._head_need() or policy.room_before_chunked_head(sample.hidden))
+            + 2 * sample.hidden,
+            chunk_tokens=self.chunk_tokens,
+            takers=lambda _: self.active,
+        )
+        headroom = self.usable - sum(self.resident.values()) - sample.hidden
+        movable = partial(min, self.pinnable * ("checkpoint_offload" in self.active))
+        each_graph = sum(layer.kept.total * count for layer, count in self.layers.items()) / self.count
+        wishes, more = demand.wishes(headroom, movable), []
+        for _ in range(math.ceil(self.in_flight) if wishes.recomputed or "recompute" in self.active else 1):
+            more.append(demand.wishes(headroom, movable).recomputed if more and demand.kept else wishes.recomputed)
+            headroom -= (len(demand.kept) - more[-1]) * each_graph + more[-1] * sample.hidden
+        added = sum(more) / len(more)
+        self.segments, self.not_recomputed = self.segments + added, self.not_recomputed - added
+        tilings = {
+            layer: demand.tilings(order.index(layer))[wishes.levels[order.index(layer)]].tiling for layer in by_kind
+        }
+        self.layers = {
+            (layer if tilings[layer.layer] == sizing.WHOLE else TiledLayer(layer, tilings[layer.layer])): count
+            for layer, count in self.layers.items()
+        }
 
     def _micro_batches_in_flight(self, number: int) -> float:
         layout, job = self.layout, self.job
@@ -130,7 +170,10 @@ class Stage:
         state, model = self.state, self.model
         # Swift compiles its activation function on a full-length tensor, with 4 x hidden for an all-MoE model.
         width = 4 * model.hidden if all(layer.is_moe for layer in model.layers) else model.dense_width
-        warm_up = 5 * self.sample.gathered_tokens * width / self.layout.tp * self.tuning.element
+        warm_up = policy.warm_up_bytes(self.sample.gathered_tokens / self.layout.tp, width, self.tuning.element)
+        largest = policy.LARGEST_WARM_UP_BYTES if self.job.version >= (4,) else self.job.gpu_gib * GIB
+        if warm_up > largest and self.active and "mlp_tiles" not in self.job.settings.skip:
+            warm_up = policy.SMALLEST_TILE_BYTES
         terms = {"weights": state.weights, "gradients": state.gradients}
         if state.buffer_copy > state.master_weights + warm_up:
             return terms | {"weights": state.weights + state.buffer_copy}
@@ -184,8 +227,13 @@ class Stage:
             moe = min(max(short - inputs, 0), every.graphs.moe, pinnable - inputs) * ("moe_offload" in self.active)
             self.host += moe
         self.host += inputs
-        in_transit = min(inputs, 2 * hidden)
-        return Kept(every.inputs - inputs + in_transit, Use(every.graphs.activations, every.graphs.moe - moe))
+        staying = every.inputs - inputs + min(inputs, 2 * hidden)
+        if inputs and any(isinstance(layer, TiledLayer) for layer in self.layers):
+            # Whole inputs leave, and a tiled layer's are large. The next is fetched early only if there is room.
+            fetched = 1 + (self.card - sum(self.resident.values()) - need >= 3 * hidden)
+            staying = hidden * min(max(max(every.inputs - inputs, 0) // hidden - 1, fetched), every.inputs // hidden)
+            staying = max(staying, every.inputs - pinnable)
+        return Kept(staying, Use(every.graphs.activations, every.graphs.moe - moe))
 
     def _tile_rows(self, layer: LayerMemory, kept: float) -> float:
         if not layer.rows:
@@ -213,16 +261,30 @@ class Stage:
             worst = largest(
                 *(working(layer, self._tile_rows(layer, here.total) if tiled else None) for layer in self.layers)
             )
+            # The first layers add the tower's deepstack features, whose backward copies a gradient.
+            options.append(self._terms(here, worst + Use(self._deepstack_gradient() * (depth == 1))))
+        if self.segments and self.not_recomputed:  # A recomputed layer's turn comes once the later graphs are gone.
+            here = Kept(kept.inputs, kept.graphs * (1 - 1 / self.in_flight))
+            rows = partial(self._tile_rows, kept=here.total)
+            worst = largest(*(self._recomputing(layer, rows(layer) if tiled else None) for layer in self.layers))
             options.append(self._terms(here, worst))
         terms = max(options, key=lambda terms: sum(terms.values()))
         return terms | {"leaked_gradients": max(self._leak() - self.sample.hidden, 0)}
 
+    def _deepstack_gradient(self) -> float:
+        is_tiled = any(isinstance(layer, TiledLayer) for layer in self.layers)
+        return self.sample.hidden if is_tiled and self.vision.kept else 0
+
     def _working(self, layer: LayerMemory, tile_rows: float | None) -> Use:
         """What the layer in backward adds to all that is kept, which includes its own input."""
-        worst = layer.worst(tile_rows) + layer.whole * (self.at_once - 1)
-        if self.not_recomputed:
-            return worst + layer.kept * -1 if worst.total > layer.kept.total else Use()
-        return worst + Use(0 if layer.layer.is_moe else layer.hidden)
+        if not self.not_recomputed:
+            return self._recomputing(layer, tile_rows)
+        worst = layer.worst(tile_rows)
+        return worst + layer.kept * -1 if worst.total > layer.kept.total else Use()
+
+    def _recomputing(self, layer: LayerMemory, tile_rows: float | None) -> Use:
+        holds_its_output = not layer.layer.is_moe and not isinstance(layer, TiledLayer)
+        return layer.worst(tile_rows) + layer.whole * (self.at_once - 1) + Use(layer.hidden * holds_its_output)
 
     def _leaks(self) -> bool:
         return self.full and "dispatcher_leak" not in self.active and "moe_tiles" not in self.active

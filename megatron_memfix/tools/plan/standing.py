@@ -11,12 +11,14 @@ from megatron_memfix.rules.signs import Cause
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.job.releases import known_flags
 from megatron_memfix.tools.plan.architecture import Architecture
+from megatron_memfix.tools.plan.layer_memory import wraps_hugging_face_delta_net
 from megatron_memfix.tools.plan.layout import FLAGS, Layout
 
 
 def causes(job: Job, model: Architecture) -> dict[str, list[Cause]]:
     """For each patch or feature that has something to work on in this job, and would stand aside."""
     absent = {Subject.EXPERTS: not model.experts, Subject.TOWER: not model.tower}
+    absent[Subject.MLPS] = not any(layer.mlp_width for layer in model.layers)
     idle = {patch.name for patch in PATCHES if absent.get(patch.subject)} | job.settings.skip
     if settings.allocator_choice(job.env):  # The user's own choice stands, whatever the table says.
         idle |= {"allocator"}
@@ -58,9 +60,25 @@ def _in_model(job: Job, model: Architecture) -> Iterator[Cause]:
         yield support.CHANGED_LOGITS.found(model.model_type)
     if model.has_own_moe_layer:
         yield support.OWN_MOE_LAYER.found(model.model_type)
+    yield from _in_layers(job, model)
     if model.tower and not model.tower.grouped:
         yield support.UNKNOWN_TOWER.found(model.model_type)
     if job.flag("mtp_num_layers") and job.version < (4, 1):
         yield support.UNMASKED_MTP.found()
     if settings.registers_segments(job.env):
         yield support.NCCL_REGISTRATION.found(settings.NCCL_REGISTRATION)
+
+
+def _in_layers(job: Job, model: Architecture) -> Iterator[Cause]:
+    shapes = [layer.attention.shape for layer in dict.fromkeys(model.layers)]
+    has_own_layers = not model.has_plain_layers or (model.has_linear_attention and wraps_hugging_face_delta_net(job))
+    if has_own_layers:
+        yield support.UNKNOWN_LAYER.found(model.model_type)
+    if not model.has_plain_layers:
+        yield support.UNKNOWN_MLP.found(model.model_type)
+    # Before mcore-bridge, swift's latent attention is megatron-core's class with other methods.
+    is_untiled = any(shape.index_heads or (shape.kind == "latent" and job.version < (4, 1)) for shape in shapes)
+    if has_own_layers or is_untiled:
+        yield support.UNKNOWN_ATTENTION.found(model.model_type)
+    if model.model_type == "gpt_oss":
+        yield support.PER_HEAD_STATE.found(model.model_type)

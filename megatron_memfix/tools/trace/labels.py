@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from megatron_memfix.patches.common import recompute
 from megatron_memfix.patches.vision.groups import Tower
 from megatron_memfix.tools.trace.device import record
 from megatron_memfix.tools.trace.ledger import Block
@@ -82,7 +83,8 @@ class Labels:
 
     def _before_layer(self, layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         hidden = kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]
-        if layer.config.recompute_granularity != "full":
+        segment = recompute.current()
+        if layer.config.recompute_granularity != "full" and not (segment and segment.is_ours):
             relabel(hidden, "activations")
             return
         relabel(hidden, "layer_inputs")

@@ -1,0 +1,82 @@
+"""A layer's memory when its MLP, and perhaps its attention, run in tiles. Sizes are bytes."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from megatron_memfix.rules.sizing import LayerShape, Tiling, total
+from megatron_memfix.rules.sizing.attention import DELTA_RULE_CHUNK
+from megatron_memfix.tools.plan.layer_memory import LayerMemory, Use, largest
+
+
+class TiledLayer(LayerMemory):
+    def __init__(self, whole: LayerMemory, tiling: Tiling) -> None:
+        super().__init__(whole.job, whole.model, whole.layout, whole.layer)
+        self.untiled, self.tiling = whole, tiling
+
+    @cached_property
+    def shape(self) -> LayerShape:
+        return replace(self.untiled.shape, tiling=self.tiling)
+
+    @cached_property
+    def attention_kept(self) -> float:
+        if self.tiling.attention_tiles == 1:
+            return self.untiled.attention_kept
+        shape, (query, key, value, output) = self.layer.attention.shape, self.heads
+        if shape.kind == "linear":
+            return total(
+                layer_input=self.hidden,
+                projection=query + key + value + output,
+                chunk_inverses=value * DELTA_RULE_CHUNK / shape.value_size,
+                rule_output_and_gated_output=2 * output,
+            )
+        return total(
+            layer_input=self.hidden,
+            query_key_value=query + key + (query if self._pads_values else value),
+            gate=output * shape.gated,
+            output=output,
+            output_without_padding=value * self._pads_values,
+        )
+
+    @cached_property
+    def mlp_kept(self) -> float:
+        return self.untiled.mlp_kept if self.tiling.mlp_tiles == 1 else self.hidden * (1 + self.layer.is_moe)
+
+    def worst(self, tile_rows: float | None = None) -> Use:
+        """Unlike a whole layer's, it holds no output of its recompute."""
+        gradient, before = self.hidden, self.attention_kept + self.mlp_kept
+        moments = [Use(moment) for moment in self.attention_moments()]
+        if self.tiling.mlp_tiles > 1:
+            tile = (max(self.untiled.mlp_moments()) - self.untiled.attention_kept) / self.tiling.mlp_tiles
+            moments.append(Use(before + gradient + tile))
+        else:
+            moments += map(Use, self.mlp_moments())
+        if self.layer.is_moe:
+            experts = self.stock_experts() if tile_rows is None else self.tile(tile_rows) - self.hidden
+            router = total(gradient_in_fp32=self.fp32(gradient), its_cast=gradient, experts_gradient=gradient)
+            moments.append(Use(before, max(experts + self.routing_kept, router)))
+        return largest(*moments)
+
+    def attention_moments(self) -> list[float]:
+        if self.tiling.attention_tiles == 1:
+            return self.untiled.attention_moments()
+        shape, (query, key, value, output) = self.layer.attention.shape, self.heads
+        groups, whole = self.tiling.head_groups, self.untiled
+        before = self.attention_kept + self.hidden  # and the gradient that comes from the MLP
+        output_gradient = value if shape.kind == "latent" else output
+        tile = (whole.attention_kept - output) / self.tiling.attention_tiles / 2
+        after_the_projection = before + output_gradient + output * shape.gated + tile
+        if shape.kind == "linear":
+            one_group = (max(whole.attention_moments()) - 2 * self.hidden - 2 * output) / groups
+            return [after_the_projection, before + one_group]
+        key_heads = max(shape.key_heads // self.layout.tp, 1)
+        workspace = max(whole.attention_moments()) - whole.attention_kept - self.hidden - output
+        one_group = workspace / groups
+        if groups > key_heads:  # From the second group on, fp32 sums stand where the first group's tensors were.
+            one_group += max(self.fp32(key + value) / key_heads - 2 * query / groups, 0)
+            one_group += (key + value) / key_heads * (self.layout.cp > 1) * 5  # the ring's buffers
+        return [after_the_projection, before + output_gradient + one_group]
+
+    @property
+    def _pads_values(self) -> bool:
+        is_packed = self.job.flag("padding_free") or self.job.flag("packing")
+        return self.layer.attention.shape.kind == "latent" and bool(is_packed)
