@@ -13,6 +13,7 @@ from megatron_memfix.rules.signs import Sign
 ROOT = Path(__file__).parents[1]
 # A page marks a table's place with `<!-- table: NAME -->` before it, and `<!-- end -->` after it.
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+LONGEST = ROOT / "benchmarks/results/longest.json"
 RUNS = {"stock": "stock", "default": "memfix", "least": "memfix, `GPU_GIB=0`"}
 
 
@@ -33,6 +34,15 @@ def standing_aside() -> str:
         for rule in support.RULES
     )
     return markdown(("With", "Setting", "Left to stock"), rows)
+
+
+def longest() -> str:
+    rows = json.loads(LONGEST.read_text())
+    cells = (
+        (stock["job"], f"{stock['tokens']:,}", f"**{patched['tokens']:,}**", f"{patched['pinned_gib']:,}")
+        for stock, patched in zip(rows[::2], rows[1::2], strict=True)
+    )
+    return markdown(("Job", "Stock, tokens", "With memfix", "Host GiB pinned per node"), cells)
 
 
 def reference_peaks() -> str:
@@ -68,7 +78,7 @@ def reference_terms() -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    table.__name__: table for table in (standing_aside, reference_peaks, reference_terms)
+    table.__name__: table for table in (standing_aside, longest, reference_peaks, reference_terms)
 }
 
 
@@ -78,6 +88,10 @@ def pages() -> dict[Path, str]:
     return {file: MARKED.sub(lambda at: at[1] + TABLES[at[2]]() + at[3], file.read_text()) for file in files}
 
 
-if __name__ == "__main__":
+def main() -> None:
     for page, text in pages().items():
         page.write_text(text)
+
+
+if __name__ == "__main__":
+    main()

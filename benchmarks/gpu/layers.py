@@ -8,6 +8,7 @@ import gc
 import importlib.util
 import statistics
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from benchmarks.gpu import peers
 from benchmarks.gpu.measure import Scale, relative_error, seconds_per_call
 from benchmarks.gpu.plain_model import LAYERS, PlainModel
 from megatron_memfix.kernels import trust
-from megatron_memfix.rules import settings
+from megatron_memfix.rules import policy, settings
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.runtime import account
 from megatron_memfix.runtime.session import session
@@ -32,7 +33,15 @@ KIND = "plain layers"
 FORCED = "memfix forced"  # to tile and offload, which a model that fits does not need
 TILES = 4
 # What must have done work, or the comparison would be of stock with itself.
-ENGAGED = {"stock": (), "memfix": ("cross_entropy", "unpermute"), FORCED: ("moe_tiles", "checkpoint_offload")}
+ENGAGED = {"stock": (), "memfix": ("cross_entropy",), FORCED: ("unpermute", "moe_tiles", "checkpoint_offload")}
+DENSE_KIND, TILED = "dense layer", "memfix tiled"
+ENGAGED |= {TILED: ("mlp_tiles", "attention_tiles")}
+DENSE_VOCABULARY = 256  # The head would hide the layer's time.
+
+
+def dense(scale: Scale) -> Scale:
+    """65,536 tokens: about the shortest at which a card tiles this layer, and so where tiles cost the largest share."""
+    return replace(scale, experts=0, tokens=4 * scale.tokens, vocabulary=DENSE_VOCABULARY)
 
 
 def measure(scale: Scale, toy: bool) -> dict[str, Any]:
@@ -44,8 +53,13 @@ def measure(scale: Scale, toy: bool) -> dict[str, Any]:
     _join("gloo" if toy else "nccl")
     with _like_a_card() if toy else contextlib.nullcontext():
         records = _compare(scale)
-    size = {"tokens": scale.layer_tokens, "layers": LAYERS}
-    return {"kind": KIND, "size": size, "engine": engine.describe(compiled), "contenders": records}
+    size = {"tokens": scale.layer_tokens, "layers": LAYERS if scale.experts else 1}
+    return {
+        "kind": KIND if scale.experts else DENSE_KIND,
+        "size": size,
+        "engine": engine.describe(compiled),
+        "contenders": records,
+    }
 
 
 def trace(scale: Scale, card_bytes: int) -> dict[str, float]:
@@ -98,8 +112,11 @@ def _join(backend: str) -> None:
 
 def _contenders(scale: Scale) -> Iterator[str]:
     """Puts each one's settings in force."""
-    forced = settings.Settings(gpu_gib=0, chunk_tokens=scale.layer_tokens // TILES)
-    for name, chosen in (("stock", None), ("memfix", settings.Settings()), (FORCED, forced)):
+    last = FORCED, settings.Settings(gpu_gib=0, chunk_tokens=scale.layer_tokens // TILES)
+    if not scale.experts:  # The budget's own smallest tiles, where the layer is large enough to have any.
+        chunk_tokens = None if scale.layer_tokens > policy.SMALLEST_TILE_ROWS else last[1].chunk_tokens
+        last = TILED, settings.Settings(frozenset({"checkpoint_offload"}), gpu_gib=0, chunk_tokens=chunk_tokens)
+    for name, chosen in (("stock", None), ("memfix", settings.Settings()), last):
         if chosen is not None:
             megatron_memfix.enable()
             session.settings = chosen

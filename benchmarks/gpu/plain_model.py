@@ -1,4 +1,7 @@
-"""A plain megatron-core model of Qwen3-30B-A3B's layers, on one rank, trained in full with swift's default options."""
+"""A plain megatron-core model on one rank, trained in full with swift's default options.
+
+It has four of Qwen3-30B-A3B's layers, or at a scale without experts one of Qwen3-8B's.
+"""
 
 import zlib
 from typing import Any
@@ -13,6 +16,7 @@ from megatron_memfix.tools.trace import routing
 LAYERS = 4
 EXPERT_SHARE = 768 / 2048  # of the hidden size
 HEAD_SIZE, HEADS_PER_GROUP = 128, 8
+DENSE_FACTOR, DENSE_HEADS_PER_GROUP = 3, 4
 
 
 class PlainModel:
@@ -24,10 +28,13 @@ class PlainModel:
         from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 
         config, self.tokens = _config(scale, dtype), scale.layer_tokens
-        spec = get_gpt_layer_with_transformer_engine_spec(scale.experts, moe_grouped_gemm=True, qk_layernorm=True)
+        spec = get_gpt_layer_with_transformer_engine_spec(
+            config.num_moe_experts, moe_grouped_gemm=True, qk_layernorm=True
+        )
         self.model = GPTModel(config, spec, scale.vocabulary, self.tokens, position_embedding_type="rope").cuda()
         _draw_weights(self.model)
-        _fix_routing(self.model, self.tokens)
+        if scale.experts:
+            _fix_routing(self.model, self.tokens)
         if dtype == torch.float32:
             for layer in self.model.decoder.layers:
                 layer.self_attention.core_attention.forward = _attention_in_fp32
@@ -49,18 +56,20 @@ class PlainModel:
     def close(self) -> None:
         """Stock's dispatchers keep the last graph, whose hooks hold the model in a cycle that Python cannot see."""
         for layer in self.model.decoder.layers:
-            vars(layer.mlp.token_dispatcher).clear()
+            if hasattr(layer.mlp, "token_dispatcher"):
+                vars(layer.mlp.token_dispatcher).clear()
 
 
 def _config(scale: Scale, dtype: torch.dtype) -> Any:
     from megatron.core.transformer import TransformerConfig
 
-    hidden, heads = scale.hidden // 2, scale.hidden // HEAD_SIZE  # The scale's own hidden size is the 235B model's.
+    hidden, heads = scale.hidden // 2 if scale.experts else scale.hidden, scale.hidden // HEAD_SIZE
     return TransformerConfig(
-        num_layers=LAYERS,
+        num_layers=LAYERS if scale.experts else 1,
         hidden_size=hidden,
+        ffn_hidden_size=DENSE_FACTOR * hidden,
         num_attention_heads=heads,
-        num_query_groups=max(heads // HEADS_PER_GROUP, 1),
+        num_query_groups=max(heads // (HEADS_PER_GROUP if scale.experts else DENSE_HEADS_PER_GROUP), 1),
         kv_channels=HEAD_SIZE,
         qk_layernorm=True,
         normalization="RMSNorm",
@@ -69,8 +78,8 @@ def _config(scale: Scale, dtype: torch.dtype) -> Any:
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        num_moe_experts=scale.experts,
-        moe_ffn_hidden_size=int(hidden * EXPERT_SHARE),
+        num_moe_experts=scale.experts or None,
+        moe_ffn_hidden_size=int(hidden * EXPERT_SHARE) if scale.experts else None,
         moe_router_topk=scale.top_k,
         moe_router_dtype="fp32",
         moe_router_load_balancing_type="none",

@@ -25,7 +25,9 @@ def run_group(name: str, toy: bool) -> list[dict[str, Any]]:
     scale = measure.TOY if toy else measure.Scale()
     if name == "rank":
         return [rank.measure(scale)]
-    if name != "layers":
+    if name == "dense":
+        scale = layers.dense(scale)
+    elif name != "layers":
         return _in_new_process(_measure_cases, name, scale, toy)
     case = _in_new_process(layers.measure, scale, toy)
     card_bytes = memory.H800_BYTES if toy else torch.cuda.get_device_properties(0).total_memory

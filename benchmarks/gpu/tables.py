@@ -52,7 +52,11 @@ def targets(case: dict[str, Any]) -> Iterator[Target]:
         in_turn = times["memfix beside compute"] / (times["memfix"] + times["compute"]) if complete else None
         yield Target("time beside compute, over the two in turn", in_turn, 0.9)
     else:
-        yield against("stock", most=1)
+        if kind == "dense layer":
+            ratio = times["memfix tiled"] / times["memfix"] if {"memfix", "memfix tiled"} <= times.keys() else None
+            yield Target("time tiled, over whole", ratio, 1.05)
+        else:
+            yield against("stock", most=1)
         for name, record in case["contenders"].items():
             if "error_ratio" in record and name != "stock":
                 yield Target(f"{name}: worst error against fp32, over stock's", record["error_ratio"], ERROR_RATIO)

@@ -23,7 +23,12 @@ def test_the_one_gpu_suite_checks_times_and_reports(tmp_path):
     subprocess.run([sys.executable, "-m", "benchmarks.gpu", "--toy", "--output", output], cwd=ROOT, check=True)
     results = json.loads(output.read_text())
     kinds = {"unpermute", "unpermute backward", "frozen head", "frozen head, few labels", "trained head"}
-    assert {case["kind"] for case in results["cases"]} == kinds | {"checkpoint offload", "MoE offload", layers.KIND}
+    assert {case["kind"] for case in results["cases"]} == kinds | {
+        "checkpoint offload",
+        "MoE offload",
+        layers.KIND,
+        layers.DENSE_KIND,
+    }
     assert "rank did not run" in tables.markdown(results)
     for record in results["cases"][0]["contenders"].values():
         assert 0 < record["error"] < 0.05 and record["compared"] > 50

@@ -9,9 +9,15 @@ from megatron_memfix.rules import settings
 from megatron_memfix.runtime.session import session
 
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+DENSE = {
+    "num_moe_experts": None,
+    "moe_ffn_hidden_size": None,
+    "moe_grouped_gemm": False,
+    "expert_model_parallel_size": 1,
+}
 
 
-def build(vocabulary=64, layers=2, **options):
+def build(vocabulary=64, layers=2, heads=2, local_attention=False, **options):
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
@@ -35,8 +41,14 @@ def build(vocabulary=64, layers=2, **options):
         "attention_dropout": 0.0,
         "init_method_std": 0.1,
     }
-    config = TransformerConfig(num_layers=layers, hidden_size=32, num_attention_heads=2, **defaults | options)
-    spec = get_gpt_layer_with_transformer_engine_spec(config.num_moe_experts, config.moe_grouped_gemm)
+    config = TransformerConfig(num_layers=layers, hidden_size=32, num_attention_heads=heads, **defaults | options)
+    spec = get_gpt_layer_with_transformer_engine_spec(
+        config.num_moe_experts, config.moe_grouped_gemm, config.qk_layernorm
+    )
+    if local_attention:  # The stand-in's flash attention has no dropout.
+        from megatron.core.transformer.dot_product_attention import DotProductAttention
+
+        spec.submodules.self_attention.submodules.core_attention = DotProductAttention
     return GPTModel(config, spec, vocabulary, 4096, position_embedding_type="rope")
 
 

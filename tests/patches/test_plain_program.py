@@ -10,7 +10,7 @@ from megatron_memfix.patches import PATCH_NAMES
 from megatron_memfix.rules import settings
 from megatron_memfix.runtime import account, report
 from tests.parity import warm
-from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
+from tests.patches.program import DENSE, FULL_RECOMPUTE, assert_same, build, step, use
 
 pytestmark = pytest.mark.slow
 EVERY = PATCH_NAMES
@@ -70,11 +70,22 @@ HIDDEN_BYTES = 256 * 32 * 4
 WIDE = {"moe_ffn_hidden_size": 512, "moe_router_topk": 4}
 ACTIVATION_BYTES = 256 * 4 * 512 * 4  # one tensor of the wide experts
 DEEP = FULL_RECOMPUTE | {"layers": 24, "moe_ffn_hidden_size": 4, "num_moe_experts": 2}
+WIDE_MLP = DENSE | {"ffn_hidden_size": 1024}
+MLP_BYTES, QUERY_BYTES = 256 * 1024 * 4, 256 * 8 * 64 * 4
+FORCED = {"gpu_gib": 0, "chunk_tokens": 32}
 SAVINGS = {
     "cross_entropy": ((), {"vocabulary": 8192}, {"chunk_tokens": 32}, 0.5 * 256 * 8192 * 4),
     "dispatcher_leak": ((), DEEP, {}, 20 * HIDDEN_BYTES),
     "checkpoint_offload": (("dispatcher_leak",), DEEP, {"gpu_gib": 0}, 12 * HIDDEN_BYTES),
     "moe_tiles": (("dispatcher_leak",), FULL_RECOMPUTE | WIDE, {"chunk_tokens": 32}, 2 * ACTIVATION_BYTES),
+    "mlp_tiles": ((), WIDE_MLP | FULL_RECOMPUTE, FORCED, 1.5 * MLP_BYTES),
+    "attention_tiles": (
+        ("mlp_tiles",),
+        DENSE | FULL_RECOMPUTE | {"heads": 8, "kv_channels": 64},
+        FORCED,
+        5 * QUERY_BYTES,
+    ),
+    "recompute": ((), WIDE_MLP | {"layers": 6}, FORCED, 8 * MLP_BYTES),
     "moe_offload": (("cross_entropy",), WIDE | {"layers": 6}, {"gpu_gib": 0}, 6 * ACTIVATION_BYTES),
 }
 
@@ -159,7 +170,14 @@ def test_a_changed_hook_point_makes_only_its_patches_stand_aside():
     assert "permute takes other arguments in this version" in patches["unpermute"]["reason"]
     assert "does not use experts" in patches["moe_offload"]["reason"]
     active = [name for name, patch in patches.items() if patch["state"] == "active"]
-    assert active == ["dispatcher_leak", "cross_entropy", "checkpoint_offload", "allocator"]
+    assert active == [
+        "dispatcher_leak",
+        "cross_entropy",
+        "checkpoint_offload",
+        "attention_tiles",
+        "recompute",
+        "allocator",
+    ]
 
 
 def _with_a_replaced_dispatcher_step():

@@ -11,11 +11,12 @@ from megatron_memfix.patches import PATCH_NAMES
 from megatron_memfix.rules import policy, sizing
 from megatron_memfix.runtime import account, offload, report
 from tests.parity import warm
+from tests.patches import program
 from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
 
 pytestmark = pytest.mark.slow
 EVERY = PATCH_NAMES
-DENSE = FULL_RECOMPUTE | {"num_moe_experts": None, "moe_ffn_hidden_size": None, "moe_grouped_gemm": False}
+DENSE = FULL_RECOMPUTE | program.DENSE
 TOKENS, VOCABULARY = 256, 4096
 
 

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 OPTIONS = [(rule, sign) for rule in support.RULES for sign in rule.signs if sign.option]
 # The other patches' rules need swift's models, or act on the whole process.
 IN_EVERY_STEP = set(PATCH_NAMES) - {"vision", "allocator"}
+WITH_EVERY_PART = FULL_RECOMPUTE | {"moe_shared_expert_intermediate_size": 32}
 
 
 def _show_to_the_table(config, options):
@@ -36,14 +37,14 @@ def _row_after_a_step(model, patch):
     account.own().remarks.clear()
     for layer in model.decoder.layers:  # In a job, no patch is skipped after it has run.
         layer.mlp.token_dispatcher = getattr(layer.mlp.token_dispatcher, "dispatcher", layer.mlp.token_dispatcher)
-    model.config.recompute_granularity = None if patch == "moe_offload" else "full"
+    model.config.recompute_granularity = None if patch in ("moe_offload", "recompute") else "full"
     use(patch, gpu_gib=0, chunk_tokens=16)
     step(model, tokens=24)
     return report.snapshot()["patches"][patch]
 
 
 def _with_each_option():
-    model, options, rows = build(**FULL_RECOMPUTE), {}, {}
+    model, options, rows = build(**WITH_EVERY_PART), {}, {}
     _show_to_the_table(model.config, options)
     assert all(_row_after_a_step(model, patch)["calls"] for patch in IN_EVERY_STEP)
     for rule, sign in OPTIONS:
@@ -140,7 +141,45 @@ def autocast(model):
     torch.set_autocast_enabled("cuda", True)
 
 
+def own_process_groups(model):
+    from megatron.core import parallel_state
+
+    parallel_state.get_tensor_and_context_parallel_group = lambda: SimpleNamespace(size=lambda: 2)
+
+
+def hooked_modules(model):
+    for layer in model.decoder.layers:
+        for module in (layer.self_attention.linear_proj, layer.mlp.shared_experts.linear_fc2):
+            module.register_forward_hook(lambda *_: None)
+
+
+def trained_rotary(model):
+    model.scale = torch.nn.Parameter(torch.ones(()))
+    model.rotary_pos_emb.register_forward_hook(lambda _, __, angles: model.scale * angles)
+
+
+def own_layer(model):
+    for layer in model.decoder.layers:
+        _subclass(layer)
+
+
+def own_mlp(model):
+    for layer in model.decoder.layers:
+        _subclass(layer.mlp.shared_experts)
+
+
+def own_attention(model):
+    for layer in model.decoder.layers:
+        _subclass(layer.self_attention)
+
+
 FOUND = {
+    support.OWN_PROCESS_GROUPS: own_process_groups,
+    support.HOOKED_MODULE: hooked_modules,
+    support.TRAINED_ARGUMENT: trained_rotary,
+    support.UNKNOWN_LAYER: own_layer,
+    support.UNKNOWN_MLP: own_mlp,
+    support.UNKNOWN_ATTENTION: own_attention,
     support.FSDP: fsdp,
     support.OWN_DISPATCHER: own_dispatcher,
     support.OWN_MOE_LAYER: own_moe_layer,
@@ -163,7 +202,7 @@ def test_every_rule_has_a_test():
 
 
 def _with_found(change, patches):
-    model = build(**FULL_RECOMPUTE)
+    model = build(**WITH_EVERY_PART)
     change(model)
     use()
     expected = step(model)
@@ -175,7 +214,7 @@ def _with_found(change, patches):
 @pytest.mark.parametrize("rule", FOUND, ids=lambda rule: FOUND[rule].__name__)
 def test_what_a_patch_finds_in_a_live_object_stops_it_and_leaves_stocks_result(rule):
     (rows,) = warm.call(_with_found, FOUND[rule], IN_EVERY_STEP.intersection(rule.patches))
-    assert rows and all(row["state"] == "skipped" and rule.label in row["reason"] for row in rows), rows
+    assert rows and all(not row["calls"] and rule.label in row["reason"] for row in rows), rows
 
 
 def _mtp_causes():
@@ -207,4 +246,4 @@ def _without(name):
 
 def test_a_missing_private_call_stops_only_the_patches_that_need_it():
     (stopped,) = warm.call(_without, "torch._C._will_engine_execute_node")
-    assert stopped == {"cross_entropy", "vision", "moe_tiles"}
+    assert stopped == {"cross_entropy", "vision", "moe_tiles", "mlp_tiles", "attention_tiles", "recompute"}

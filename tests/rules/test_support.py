@@ -55,7 +55,7 @@ def test_each_option_is_a_field_from_its_release_on():
 
 @pytest.mark.parametrize(("rule", "sign"), SIGNS)
 def test_the_planner_credits_no_patch_that_a_rule_stops(rule, sign):
-    job = job_of("Qwen3-VL-235B-A22B-Instruct")
+    job = job_of("GLM-4.5V")
     model = architecture.read(job.config)
     everything = standing.active(job, model)
     assert everything == {*PATCH_NAMES, *support.FEATURES}
@@ -88,6 +88,8 @@ def test_swift_3_keeps_the_logits_of_its_mtp_heads():
 
 def test_the_plan_gives_every_reason_and_only_for_parts_that_the_model_has():
     flags = "--fp8_format e4m3 --moe_expert_capacity_factor 2"
-    assert "FP8 (fp8_format): moe_tiles, moe_offload, checkpoint_offload." in said(moe_job(flags))
+    assert "FP8 (fp8_format): moe_tiles, recompute, attention_tiles, moe_offload, checkpoint_offload." in said(
+        moe_job(flags)
+    )
     assert "a capacity limit (moe_expert_capacity_factor): moe_tiles." in said(moe_job(flags))
     assert "moe_tiles" not in said(job_of("Qwen3-8B", flags))

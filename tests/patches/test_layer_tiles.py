@@ -1,0 +1,158 @@
+"""`recompute`, `mlp_tiles` and `attention_tiles` in a plain program: their work, and autograd's other entry points."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+import wrapt
+
+from megatron_memfix.patches import PATCH_NAMES
+from megatron_memfix.patches.attention_tiles.rotary import packed_positions
+from megatron_memfix.patches.common.kept_graph import KeptGraph
+from megatron_memfix.runtime import account, budget
+from tests.parity import warm
+from tests.patches.program import DENSE, FULL_RECOMPUTE, assert_same, build, step, use
+
+slow = pytest.mark.slow
+NEW = "recompute", "mlp_tiles", "attention_tiles"
+SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "layernorm", "mlp"]}
+FORCED = {"gpu_gib": 0, "chunk_tokens": 16}
+GROUPED = {"heads": 8, "num_query_groups": 2, "qk_layernorm": True}
+
+
+def _count_work(options, patches, chosen):
+    """Rows through each part, as multiples of one pass."""
+    from megatron.core.extensions.transformer_engine import TEDotProductAttention
+
+    model, work = build(**DENSE | GROUPED | options), Counter()
+    layer = model.decoder.layers[0]
+
+    def attend(stock, core, args, kwargs):
+        work["core"] += (core is layer.self_attention.core_attention) * args[0].shape[-2] / 8
+        return stock(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(TEDotProductAttention, "forward", attend)
+    for name, part in (("mlp", layer.mlp.linear_fc1), ("projection", layer.self_attention.linear_qkv)):
+        part.register_forward_pre_hook(lambda _, inputs, name=name: work.update({name: len(inputs[0]), "calls": 1}))
+    use(*patches, **chosen)
+    step(model)
+    return (work["core"], work["projection"] / 48, work["mlp"] / 48, work["calls"]), dict(account.own().calls)
+
+
+@slow
+@pytest.mark.parametrize("options", [FULL_RECOMPUTE, SELECTIVE, {}], ids=["full", "selective", "none"])
+def test_tiles_add_no_pass_through_the_core_or_the_mlp_to_stocks_full_recompute(options):
+    ((stock, _),) = warm.call(_count_work, FULL_RECOMPUTE, (), {})
+    ((tiled, calls),) = warm.call(_count_work, options, PATCH_NAMES, FORCED)
+    assert (stock[:3], tiled[:3]) == ((2, 2, 2), (2, 3, 2))
+    assert calls["mlp_tiles"] and calls["attention_tiles"] and bool(calls["recompute"]) == (options != FULL_RECOMPUTE)
+
+
+@slow
+@pytest.mark.parametrize("options", [FULL_RECOMPUTE, SELECTIVE, {}], ids=["full", "selective", "none"])
+def test_a_job_that_fits_is_one_tile_and_does_no_added_work(options):
+    ((stock, _),), ((patched, calls),) = (warm.call(_count_work, options, names, {}) for names in ((), PATCH_NAMES))
+    assert patched == stock and [calls[name] for name in NEW] == [0, 0, 0]
+
+
+def _recomputed_at(rooms):
+    from megatron_memfix.patches.room.layer_shapes import layer_shape
+    from megatron_memfix.rules import policy, sizing
+
+    policy.LOSS_CHUNK_BYTES = 2**10
+    model = build(layers=6, **DENSE)
+    layer = model.decoder.layers[0]
+    graph = sizing.kept_bytes(layer_shape(model.config, False, layer), 48, 1, frozenset())
+    use()
+    expected, counts = step(model), []
+    use(*PATCH_NAMES)
+    for graphs in rooms:
+        budget.headroom = lambda graphs=graphs: graphs * graph
+        account.own().calls.clear()
+        assert_same(step(model), expected)
+        counts.append(account.own().calls["recompute"])
+    return counts
+
+
+@slow
+def test_each_micro_batch_recomputes_as_many_layers_as_it_takes():
+    (counts,) = warm.call(_recomputed_at, [8, 6, 4, 0, 8])
+    assert counts[0] == counts[-1] == 0 < counts[1] < counts[2] < counts[3] == 6
+
+
+def _same_result(options, patches):
+    model = build(**DENSE | GROUPED | options)
+    use()
+    expected = step(model)
+    use(*patches, **FORCED)
+    assert_same(step(model), expected)
+    return [name for name in set(NEW).intersection(patches) if not account.own().calls[name]]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("options", "patches"),
+    [
+        ({"add_bias_linear": True, "hidden_dropout": 0.2}, NEW),
+        ({"attention_dropout": 0.3, "local_attention": True}, ("recompute", "mlp_tiles")),
+        (SELECTIVE | {"hidden_dropout": 0.2}, NEW),
+        (SELECTIVE, ("mlp_tiles", "attention_tiles")),
+        (FULL_RECOMPUTE | {"recompute_num_layers": 2, "hidden_dropout": 0.2}, ("mlp_tiles", "attention_tiles")),
+    ],
+    ids=["biases", "attention dropout", "selective", "selective and kept", "two layers per segment"],
+)
+def test_same_result(options, patches):
+    assert warm.call(_same_result, options, patches) == [[]]
+
+
+def _through_autograd(options):
+    model = build(**GROUPED | options)
+    ids = torch.randint(64, (1, 40 + 7 * dist.get_rank()))
+
+    def gradients():
+        loss = sum(
+            model(each, torch.arange(each.shape[1])[None], None, labels=each).sum() for each in (ids, ids[:, 9:])
+        )
+        names, parameters = zip(*model.named_parameters(), strict=True)
+        first, second = (torch.autograd.grad(loss, parameters, retain_graph=True) for _ in range(2))
+        assert all(parameter.grad is None for parameter in parameters)
+        return dict(zip(names, first, strict=True)), dict(zip(names, second, strict=True))
+
+    use()
+    expected, _ = gradients()
+    use(*PATCH_NAMES, **FORCED)
+    for actual in gradients():
+        assert_same(actual, expected)
+    return account.own().calls["recompute"]
+
+
+@slow
+@pytest.mark.parametrize("options", [DENSE, {"moe_shared_expert_intermediate_size": 32}], ids=["dense", "MoE"])
+def test_two_forward_passes_with_autograd_grad_and_a_retained_graph(options):
+    assert all(warm.call(_through_autograd, options, ranks=2))
+
+
+def test_a_kept_graph_runs_its_function_once_and_holds_no_input():
+    calls, (x, y) = [], (torch.randn(5, 3, requires_grad=True) for _ in range(2))
+
+    def function(a, b):
+        calls.append(1)
+        return a[1:].sin() * b[1:]
+
+    with torch.no_grad():
+        inputs = [2 * x, 3 * y]
+        kept = KeptGraph(function, inputs)
+        for each in inputs:
+            each.fill_(torch.nan)
+    actual = torch.autograd.grad(kept.replay([2 * x, 3 * y]).square().sum(), (x, y))
+    assert len(calls) == 1
+    torch.testing.assert_close(actual, torch.autograd.grad(function(2 * x, 3 * y).square().sum(), (x, y)))
+
+
+@pytest.mark.parametrize(
+    ("rank", "ranks", "positions"),
+    [(0, 1, [0, 1, 2, 3, *range(8)]), (0, 2, [0, 3, 0, 1, 6, 7]), (1, 2, [1, 2, 2, 3, 4, 5])],
+)
+def test_positions_in_packed_samples(rank, ranks, positions):
+    assert packed_positions(torch.tensor([0, 4, 12]), 12 // ranks, rank, ranks).tolist() == positions
