@@ -61,13 +61,15 @@ def _causes(layer: Layer) -> Iterator[Cause]:
 
 def _call_layer(call: Call[Layer]) -> Any:
     layer, hidden = call.instance, call["hidden_states"]
-    if recompute.current() is not None or layer.config.recompute_method == "uniform":
+    is_asked = layer.config.recompute_granularity == "full" and layer.config.recompute_method == "uniform"
+    if recompute.current() is not None or is_asked:
+        return call()
+    is_recomputed = micro_batch.choice_for(layer, hidden).recomputed
+    if not micro_batch.might_take(PATCH, layer):
         return call()
     others = call.arguments(without="hidden_states")
     module = cast(nn.Module, layer)
-    if not micro_batch.choice_for(layer, hidden).recomputed or not standing.applies(
-        PATCH, None, *parts.graph_causes(others)
-    ):
+    if not is_recomputed or not standing.applies(PATCH, None, *parts.graph_causes(others)):
         with parts.run_whole(module) as join:
             output, *rest = call()
             return join(output), *rest

@@ -68,6 +68,15 @@ TRAINED_ARGUMENT = _rule("another input that needs a gradient", ("recompute", "a
 UNKNOWN_LAYER = _rule("a layer of an unknown class", ("recompute",))
 UNKNOWN_MLP = _rule("an MLP of an unknown class", ("mlp_tiles",))
 UNKNOWN_ATTENTION = _rule("an unknown kind of attention", ("attention_tiles",))
+_rule(
+    "load balancing over the global batch, whose collective would come at other times on other ranks",
+    ("recompute",),
+    Sign(
+        "moe_router_load_balancing_type",
+        example="global_aux_loss",
+        holds=lambda kinds: any(each in str(kinds) for each in ("global", "quantile")),
+    ),
+)
 _rule("replayed routing", ("recompute",), Sign("moe_enable_routing_replay", since=(0, 16)))
 _rule("overlapped TP communication, whose buffers have one size", _TOKEN_TILES, Sign("tp_comm_overlap"))
 _rule("shared experts that overlap the all-to-alls", ("mlp_tiles",), Sign("moe_shared_expert_overlap"))

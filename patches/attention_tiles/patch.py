@@ -64,7 +64,7 @@ def _causes(layer: Layer, attention: nn.Module) -> Iterator[Cause]:
 def _call_layer(call: Call[Layer]) -> Any:
     layer = call.instance
     shape = micro_batch.choice_for(layer, call["hidden_states"]).shape
-    if shape.tiling.attention_tiles == 1 and not parts.order_matters():
+    if shape.tiling.attention_tiles == 1 and not (parts.order_matters() and micro_batch.might_take(PATCH, layer)):
         return call()
     attention = layer.self_attention
     with shadow(attention, "forward", partial(_forward, attention, attention.forward, shape)):

@@ -71,7 +71,9 @@ def _forward(own_class: str, call: Call[nn.Module]) -> Any:
     # A shared expert calls the dense MLP's method too, and a routed expert passes its tokens' probabilities.
     if class_name(mlp) != own_class or call.get("per_token_scale") is not None:
         return call()
-    is_the_layers = running is not None and mlp is _mlp_of(running.layer)
+    is_the_layers = (
+        running is not None and mlp is _mlp_of(running.layer) and micro_batch.might_take(PATCH, running.layer)
+    )
     choice = recompute.record_of(mlp, _Choice)
     if choice.tiles is None:
         choice.tiles = running.shape.tiling.mlp_tiles if running and is_the_layers else 0

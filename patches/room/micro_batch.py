@@ -42,6 +42,7 @@ class _MicroBatch:
 class _State:
     offers: dict[str, Callable[[Layer], bool]] = field(default_factory=dict)
     layers: WeakKeyDictionary[LanguageModel, list[Layer]] = field(default_factory=WeakKeyDictionary)
+    takers: WeakKeyDictionary[Layer, frozenset[str]] = field(default_factory=WeakKeyDictionary)
     running: _MicroBatch | None = None
 
 
@@ -63,7 +64,7 @@ def choice_for(layer: Layer, hidden: Tensor) -> Choice:
         batch = session.state(_State).running
         if batch is not None and batch.hidden_shape is None:
             batch.hidden_shape, batch.choices = hidden.shape, _choose(batch, hidden)
-        planned = batch.choices.get(layer) if batch is not None and hidden.shape == batch.hidden_shape else None
+        planned = batch.choices.get(layer) if batch is not None and _is_as_planned(batch, hidden) else None
         recorded.choice = planned or Choice(layer_shape(layer.config, is_moe(layer), layer))
     return recorded.choice
 
@@ -73,12 +74,23 @@ def takes(patch: str, layer: Layer) -> bool:
     return offered is not None and hooks.is_on(patch) and offered(layer)
 
 
+def might_take(patch: str, layer: Layer) -> bool:
+    """Whether the patch could be at work on this layer on some rank, as of the last time that it was asked."""
+    return patch in session.state(_State).takers.get(layer, ())
+
+
 def layers_at_once(config: Config) -> int:
     return policy.layers_at_once(config.recompute_granularity, config.recompute_method, config.recompute_num_layers)
 
 
 def install() -> None:
     hooks.hook(BUDGET, mcore.MODEL_CALL, _call_model)
+
+
+def _is_as_planned(batch: _MicroBatch, hidden: Tensor) -> bool:
+    """Gradients that are off outside a segment show another library's checkpoint, which would not replay a choice."""
+    in_foreign_checkpoint = batch.has_backward and not torch.is_grad_enabled() and recompute.current() is None
+    return hidden.shape == batch.hidden_shape and not in_foreign_checkpoint
 
 
 def _call_model(call: Call[LanguageModel]) -> Any:
@@ -100,7 +112,9 @@ def _choose(batch: _MicroBatch, hidden: Tensor) -> dict[Layer, Choice]:
 
     @cache
     def takers(place: int) -> frozenset[str]:
-        return frozenset(patch for patch in state.offers if takes(patch, layers[place]))
+        layer = layers[place]
+        state.takers[layer] = frozenset(patch for patch in state.offers if takes(patch, layer))
+        return state.takers[layer]
 
     if not agreement.is_possible(config):
         standing.declare(support.OWN_PROCESS_GROUPS.found())

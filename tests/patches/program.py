@@ -58,10 +58,13 @@ def use(*patches, **chosen):
 
 def step(model, tokens=48):
     """The losses and all gradients. Ranks differ in their tokens, and in how many they have."""
+    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+
     tokens += 7 * dist.get_rank()
     ids = torch.randint(64, (1, tokens + 1), generator=torch.Generator().manual_seed(dist.get_rank()))
     model.zero_grad()
     torch.manual_seed(1)
+    model_parallel_cuda_manual_seed(1)
     losses = model(ids[:, :-1], torch.arange(tokens)[None], None, labels=ids[:, 1:])
     (losses * torch.linspace(0.5, 2, tokens)).mean().backward()
     return {"losses": losses.detach(), **{name: p.grad for name, p in model.named_parameters() if p.grad is not None}}

@@ -111,9 +111,8 @@ def _through_autograd(options):
     ids = torch.randint(64, (1, 40 + 7 * dist.get_rank()))
 
     def gradients():
-        loss = sum(
-            model(each, torch.arange(each.shape[1])[None], None, labels=each).sum() for each in (ids, ids[:, 9:])
-        )
+        outputs = (model(each, torch.arange(each.shape[1])[None], None) for each in (ids, ids[:, 9:]))
+        loss = sum(logits.square().mean() for logits in outputs)  # Megatron's own loss cannot retain its graph.
         names, parameters = zip(*model.named_parameters(), strict=True)
         first, second = (torch.autograd.grad(loss, parameters, retain_graph=True) for _ in range(2))
         assert all(parameter.grad is None for parameter in parameters)

@@ -82,7 +82,7 @@ LAYERS, ROWS = 4, 1024
 TENSOR_BYTES = 4 * ROWS
 
 
-def _one_forward_one_backward(in_flight, micro_batches, capacity, turn=1):
+def _one_forward_one_backward(in_flight, micro_batches, capacity, turn=1, fetches_early=True):
     """A pipeline's first stage, on a device that holds `capacity` saved tensors beside one layer's room."""
     copies, late, peak = [], [], [0]
 
@@ -103,6 +103,8 @@ def _one_forward_one_backward(in_flight, micro_batches, capacity, turn=1):
     wrapt.wrap_function_wrapper(offload.Bundle, "unpack", unpack)
     budget.headroom = lambda: (capacity - held()) * TENSOR_BYTES
     budget.card_headroom = lambda: -math.inf  # so that what leaves is freed at once
+    if fetches_early:
+        offload.Bundle.prefetch = offload.Bundle.fetch
     flying = collections.deque()
     for number in range(micro_batches + in_flight - 1):
         if number < micro_batches:
@@ -137,6 +139,14 @@ def test_under_1f1b_every_fetch_is_ahead_of_its_use_and_within_the_budget(capaci
 
     (counts,) = warm.call(_one_forward_one_backward, 4, 12, capacity)
     assert counts["moved"] and counts["late"] == 0 and counts["peak"] <= capacity
+
+
+@pytest.mark.slow
+def test_a_full_card_fetches_nothing_early():
+    from tests.parity import warm
+
+    (counts,) = warm.call(_one_forward_one_backward, 4, 12, 4, 1, False)
+    assert counts["late"] == counts["moved"] > 0
 
 
 def _pinned_after(event, spare_bytes):

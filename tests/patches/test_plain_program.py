@@ -83,7 +83,7 @@ SAVINGS = {
         ("mlp_tiles",),
         DENSE | FULL_RECOMPUTE | {"heads": 8, "kv_channels": 64},
         FORCED,
-        5 * QUERY_BYTES,
+        4 * QUERY_BYTES,
     ),
     "recompute": ((), WIDE_MLP | {"layers": 6}, FORCED, 8 * MLP_BYTES),
     "moe_offload": (("cross_entropy",), WIDE | {"layers": 6}, {"gpu_gib": 0}, 6 * ACTIVATION_BYTES),

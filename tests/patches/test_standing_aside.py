@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from megatron_memfix.patches import PATCH_NAMES
+from megatron_memfix.patches.room import micro_batch
 from megatron_memfix.rules import support
 from megatron_memfix.runtime import account, private, report
+from megatron_memfix.runtime.session import session
 from tests.parity import warm
 from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
 
@@ -35,6 +37,7 @@ def _show_to_the_table(config, options):
 def _row_after_a_step(model, patch):
     account.own().calls.clear()
     account.own().remarks.clear()
+    session.state(micro_batch._State).layers.clear()  # so that the model is looked at anew
     for layer in model.decoder.layers:  # In a job, no patch is skipped after it has run.
         layer.mlp.token_dispatcher = getattr(layer.mlp.token_dispatcher, "dispatcher", layer.mlp.token_dispatcher)
     model.config.recompute_granularity = None if patch in ("moe_offload", "recompute") else "full"

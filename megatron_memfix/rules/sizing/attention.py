@@ -229,4 +229,4 @@ def _tiled_delta_net(sizes: Tensors, tile: int) -> Footprint:
     )
     without_linear_layers = replace(sizes.shape, hidden=0, tiling=WHOLE)
     one_group = sum(_gated_delta_net(Tensors(without_linear_layers, sizes.tokens))) // sizes.shape.tiling.head_groups
-    return Footprint(saved, max(value + tile, one_group))
+    return Footprint(saved, total(output_gradient=value, part=max(tile, one_group)))
