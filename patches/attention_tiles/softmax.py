@@ -40,7 +40,8 @@ class TiledAttention:
 
     def _project(self, hidden: Tensor, *angles: Tensor) -> list[Tensor]:
         """Each group's queries, then the keys and the values of each group of key heads, and then any gate."""
-        attention, results = self.attention, []
+        attention = self.attention
+        results: list[Tensor] = []
         project = attention.get_query_key_value_tensors
 
         def project_without_gate(*args: Any, **kwargs: Any) -> tuple:

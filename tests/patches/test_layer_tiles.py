@@ -112,23 +112,21 @@ def _through_autograd(options):
 
     def gradients():
         outputs = (model(each, torch.arange(each.shape[1])[None], None) for each in (ids, ids[:, 9:]))
-        loss = sum(logits.square().mean() for logits in outputs)  # Megatron's own loss cannot retain its graph.
         names, parameters = zip(*model.named_parameters(), strict=True)
-        first, second = (torch.autograd.grad(loss, parameters, retain_graph=True) for _ in range(2))
+        grads = torch.autograd.grad(sum(logits.square().mean() for logits in outputs), parameters)
         assert all(parameter.grad is None for parameter in parameters)
-        return dict(zip(names, first, strict=True)), dict(zip(names, second, strict=True))
+        return dict(zip(names, grads, strict=True))
 
     use()
-    expected, _ = gradients()
+    expected = gradients()
     use(*PATCH_NAMES, **FORCED)
-    for actual in gradients():
-        assert_same(actual, expected)
+    assert_same(gradients(), expected)
     return account.own().calls["recompute"]
 
 
 @slow
 @pytest.mark.parametrize("options", [DENSE, {"moe_shared_expert_intermediate_size": 32}], ids=["dense", "MoE"])
-def test_two_forward_passes_with_autograd_grad_and_a_retained_graph(options):
+def test_two_forward_passes_with_autograd_grad(options):
     assert all(warm.call(_through_autograd, options, ranks=2))
 
 

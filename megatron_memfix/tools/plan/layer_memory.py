@@ -161,12 +161,17 @@ class LayerMemory:
             output=self._input_copies(outward, held_anyway=True) * output,
         )
 
+    @property
+    def delta_net_input(self) -> float:
+        """A gated delta net gathers the sequence before its norm."""
+        return self._normed_input("in_proj") * self.gathered / self.hidden
+
     @cached_property
     def _delta_rule_kept(self) -> float:
-        """Of a gated delta net, up to and with its kernel. It gathers the sequence before its norm."""
+        """Of a gated delta net, up to and with its kernel."""
         shape, (query, key, value, _) = self.layer.attention.shape, self.heads
         return total(
-            layer_input=self._normed_input("in_proj") * self.gathered / self.hidden,
+            layer_input=self.delta_net_input,
             convolution_input=query + key + value,
             l2_normed=query + key,
             repeated=(query + key) * shape.heads / shape.key_heads if shape.heads > shape.key_heads else 0,

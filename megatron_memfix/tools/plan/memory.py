@@ -93,7 +93,7 @@ class Stage:
             job.flag("recompute_granularity"), job.flag("recompute_method"), per_segment
         )
         self.segments: float = math.ceil(self.count / per_segment) if uniform else per_segment * self.full
-        self.not_recomputed = 0 if uniform else self.count - self.segments
+        self.not_recomputed: float = 0 if uniform else self.count - self.segments
 
         chosen = job.settings
         limit_gib = 0 if saving_all else min(job.gpu_gib, job.gpu_gib if chosen.gpu_gib is None else chosen.gpu_gib)
@@ -134,8 +134,9 @@ class Stage:
         headroom = self.usable - sum(self.resident.values()) - sample.hidden
         movable = partial(min, self.pinnable * ("checkpoint_offload" in self.active))
         each_graph = sum(layer.kept.total * count for layer, count in self.layers.items()) / self.count
-        wishes, more = demand.wishes(headroom, movable), []
-        for _ in range(math.ceil(self.in_flight) if wishes.recomputed or "recompute" in self.active else 1):
+        wishes = demand.wishes(headroom, movable)
+        more: list[int] = []
+        for _ in range(math.ceil(self.in_flight)):
             more.append(demand.wishes(headroom, movable).recomputed if more and demand.kept else wishes.recomputed)
             headroom -= (len(demand.kept) - more[-1]) * each_graph + more[-1] * sample.hidden
         added = sum(more) / len(more)

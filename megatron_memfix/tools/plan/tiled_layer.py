@@ -66,7 +66,8 @@ class TiledLayer(LayerMemory):
         tile = (whole.attention_kept - output) / self.tiling.attention_tiles / 2
         after_the_projection = before + output_gradient + output * shape.gated + tile
         if shape.kind == "linear":
-            one_group = (max(whole.attention_moments()) - 2 * self.hidden - 2 * output) / groups
+            _, *backward_moments = whole.attention_moments()
+            one_group = (max(backward_moments) - self.hidden - whole.delta_net_input) / groups
             return [after_the_projection, before + one_group]
         key_heads = max(shape.key_heads // self.layout.tp, 1)
         workspace = max(whole.attention_moments()) - whole.attention_kept - self.hidden - output
