@@ -11,8 +11,8 @@ from typing import Any
 from megatron_memfix.rules.signs import Cause, Read, Rule, Sign, above_one
 
 # A rule may stop one feature of a patch, and leave the rest of it on.
-SEGMENTS, MTP_HEADS = "expandable segments", "MTP heads"
-FEATURES = {SEGMENTS: "allocator", MTP_HEADS: "cross_entropy"}
+SEGMENTS, MTP_HEADS, SHARED_EXPERTS = "expandable segments", "MTP heads", "shared experts"
+FEATURES = {SEGMENTS: "allocator", MTP_HEADS: "cross_entropy", SHARED_EXPERTS: "mlp_tiles"}
 
 _LOSS, _SORT, _MOE_TILES, _MOE_OFFLOAD = "cross_entropy", "unpermute", "moe_tiles", "moe_offload"
 _OFFLOADS = _MOE_OFFLOAD, "checkpoint_offload"
@@ -79,7 +79,7 @@ _rule(
 )
 _rule("replayed routing", ("recompute",), Sign("moe_enable_routing_replay", since=(0, 16)))
 _rule("overlapped TP communication, whose buffers have one size", _TOKEN_TILES, Sign("tp_comm_overlap"))
-_rule("shared experts that overlap the all-to-alls", ("mlp_tiles",), Sign("moe_shared_expert_overlap"))
+_rule("their overlap with the all-to-alls", (SHARED_EXPERTS,), Sign("moe_shared_expert_overlap"))
 _rule("fused projections and rotary", ("attention_tiles",), Sign("fused_single_qkv_rope"))
 PER_HEAD_STATE = _rule(
     "attention sinks or logit maxima, which are sized for all heads",

@@ -55,6 +55,8 @@ def _mlp_of(layer: Layer) -> nn.Module | None:
 def _takes(layer: Layer) -> bool:
     if (mlp := _mlp_of(layer)) is None or not standing.applies(PATCH, layer.config, *_causes(mlp)):
         return False
+    if is_moe(layer) and not standing.applies(support.SHARED_EXPERTS, layer.config):
+        return False
     account.count(PATCH, 0)
     return True
 

@@ -53,7 +53,7 @@ def _with_each_option():
     for rule, sign in OPTIONS:
         options.clear()
         options[sign.option] = sign.example
-        for patch in IN_EVERY_STEP.intersection(rule.patches):
+        for patch in IN_EVERY_STEP.intersection(support.FEATURES.get(name, name) for name in rule.patches):
             rows[rule.label, sign.option, patch] = _row_after_a_step(model, patch)
     options.update({sign.option: sign.example for _, sign in OPTIONS})
     return rows, _row_after_a_step(model, "moe_tiles")

@@ -117,6 +117,7 @@ class Stage:
         """Recomputes and tiles as the runtime would. Each micro-batch in flight takes the room that is left."""
         job, sample, by_kind = self.job, self.sample, {layer.layer: layer for layer in self.layers}
         is_selective = job.flag("recompute_granularity") == "selective"
+        for_experts = self.active if support.SHARED_EXPERTS in self.active else self.active - {"mlp_tiles"}
         demand = Demand(
             shapes=[by_kind[layer].shape for layer in order],
             tokens=int(sample.tokens),
@@ -129,7 +130,7 @@ class Stage:
             head_need=self.is_last * (self._head_need() or policy.room_before_chunked_head(sample.hidden))
             + 2 * sample.hidden,
             chunk_tokens=self.chunk_tokens,
-            takers=lambda _: self.active,
+            takers=lambda place: for_experts if order[place].is_moe else self.active,
         )
         headroom = self.usable - sum(self.resident.values()) - sample.hidden
         movable = partial(min, self.pinnable * ("checkpoint_offload" in self.active))
