@@ -4,53 +4,61 @@ A token's loss depends on its own hidden state alone, so dX can be formed beside
 frozen head therefore takes two GEMMs: the logits and dX. dW mixes tokens, each with a factor that only backward knows,
 so a trained head takes four: the logits twice, dX and dW. One chunk keeps its logits, and takes three.
 
-Shapes are those of `labelled_rows`, with V for this rank's shard of the vocabulary and D for the hidden size.
+Shapes are those of `head`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_memfix.kernels.cross_entropy import statistics_dtype
+from megatron_memfix.kernels.head import Head
 from megatron_memfix.kernels.labelled_rows import Chunk, LabelledRows
+from megatron_memfix.kernels.transform import statistics_dtype
 from megatron_memfix.kernels.weight_gradient import add_weight_gradient_
 
 # A frozen head's gradient is formed before the loss scale is known, and most of a large vocabulary's probabilities
 # are below fp16's range. This lifts them into it, and cannot overflow while the weights are under 32.
 FP16_LIFT = 1024.0
 
-# Asked in backward for the buffer that the weight's gradient may be added to at once, if there is one.
-FindMainGrad = Callable[[Tensor], Tensor | None]
-
 
 class ChunkLoss(Protocol):
-    """A loss of each labelled row's logits. It keeps a few numbers per row, and never the logits."""
+    """A loss of each labelled row's logits, to which it applies the head's transform. It keeps no row's logits."""
+
+    steepness: float  # how many times a cross entropy's its gradient may be
+    is_linear: bool  # It gives several numbers a row, and their gradient does not depend on the logits.
 
     def score(self, logits_CV: Tensor, chunk: Chunk) -> None:
         """Called once per chunk, and in the same order on every rank."""
 
-    def gradient_(self, logits_CV: Tensor, chunk: Chunk, scale_C: Tensor) -> None:
-        """Overwrite a scored chunk's logits with the gradient of each row's loss, times its scale."""
+    def gradient_(self, logits_CV: Tensor, chunk: Chunk, grad_C: Tensor) -> None:
+        """Overwrite a scored chunk's logits with their gradient, given that of each row's loss."""
 
     def per_row(self) -> Tensor:
         """The N losses, once every chunk is scored."""
 
 
-def chunked_head(
-    hidden_TD: Tensor, weight_VD: Tensor, rows: LabelledRows, loss: ChunkLoss, find_main_grad: FindMainGrad | None
-) -> Tensor:
-    """Each token's loss of `hidden @ weight.T`, and zero for the tokens that `rows` leaves out."""
+def chunked_head(hidden_TD: Tensor, head: Head, rows: LabelledRows, loss: ChunkLoss) -> Tensor:
+    """Each token's loss, and zero for the tokens that `rows` leaves out."""
     sweep = _Sweep(rows, loss)
-    if torch.is_grad_enabled() and weight_VD.requires_grad:
-        return _TrainedHead.apply(hidden_TD, weight_VD, sweep, find_main_grad)
+    if torch.is_grad_enabled() and (head.is_trained or (loss.is_linear and hidden_TD.requires_grad)):
+        return _GradientInBackward.apply(hidden_TD, head.weight_VD, head.bias_V, head, sweep)
     if torch.is_grad_enabled() and hidden_TD.requires_grad:
-        return _FrozenHead.apply(hidden_TD, weight_VD, sweep)
-    sweep.run(hidden_TD, weight_VD)
+        return _GradientInForward.apply(hidden_TD, head, sweep)
+    sweep.run(hidden_TD, head)
     return sweep.losses()
+
+
+@dataclass
+class _Gradients:
+    """The incoming gradient, and the buffers for those that are wanted."""
+
+    loss_N: Tensor
+    hidden_MD: Tensor | None = None
+    weight_VD: Tensor | None = None
+    bias_V: Tensor | None = None
 
 
 @dataclass
@@ -60,50 +68,55 @@ class _Sweep:
     is_scored: bool = False
     first_logits: list[Tensor] = field(default_factory=list)
 
-    def run(
-        self,
-        hidden_TD: Tensor,
-        weight_VD: Tensor,
-        scale_N: Tensor | None = None,
-        grad_MD: Tensor | None = None,
-        total_VD: Tensor | None = None,
-        keep_logits: bool = False,
-    ) -> None:
-        """The first run scores the chunks. With `scale_N`, a run writes dX to `grad_MD` and adds dW to `total_VD`.
+    def run(self, hidden_TD: Tensor, head: Head, grads: _Gradients | None = None, keep_logits: bool = False) -> None:
+        """The first run scores the chunks. With `grads`, a run writes dX and adds to the parameters' gradients.
 
         With `keep_logits` it runs backwards, to end with the logits that the next run starts with.
         """
         rows = self.rows
         for chunk in reversed(rows.chunks) if keep_logits else rows.chunks:
-            hidden_CD = rows.fetch(hidden_TD, chunk)
-            logits_CV = self.first_logits.pop() if self.first_logits else _logits(hidden_CD, weight_VD)
-            if total_VD is None:
+            logits_CV = self._logits_at_hand(head, chunk)
+            needs_hidden = grads is not None and grads.weight_VD is not None
+            hidden_CD = rows.fetch(hidden_TD, chunk) if logits_CV is None or needs_hidden else None
+            if logits_CV is None:
+                logits_CV = head.product(hidden_CD)
+            if not needs_hidden:
                 del hidden_CD
             if not self.is_scored:
                 self.loss.score(logits_CV, chunk)
-            if scale_N is not None:
-                self.loss.gradient_(logits_CV, chunk, scale_N[chunk.span])
-            if grad_MD is not None:
-                rows.reduce_hidden_gradient(logits_CV, weight_VD, chunk, grad_MD)
-            if total_VD is not None:
-                add_weight_gradient_(logits_CV, hidden_CD, total_VD)
+            if grads is not None:
+                self.loss.gradient_(logits_CV, chunk, grads.loss_N[chunk.span])
+                if grads.hidden_MD is not None:
+                    rows.reduce_hidden_gradient(logits_CV, head.weight_VD, chunk, grads.hidden_MD)
+                if grads.weight_VD is not None:
+                    add_weight_gradient_(logits_CV, hidden_CD, grads.weight_VD)
+                if grads.bias_V is not None:
+                    grads.bias_V += logits_CV.sum(0, dtype=grads.bias_V.dtype)
             if keep_logits and chunk is rows.chunks[0]:
                 self.first_logits.append(logits_CV)
             del logits_CV  # before the next chunk's are made
         self.is_scored = True
 
+    def _logits_at_hand(self, head: Head, chunk: Chunk) -> Tensor | None:
+        """The kept ones, or a bare buffer for a gradient that does not read them."""
+        if self.first_logits:
+            return self.first_logits.pop()
+        if self.is_scored and self.loss.is_linear:
+            return head.weight_VD.new_empty(chunk.span.stop - chunk.span.start, len(head.weight_VD))
+        return None
+
     def losses(self) -> Tensor:
         return self.rows.spread_loss(self.loss.per_row())
 
 
-class _FrozenHead(torch.autograd.Function):
+class _GradientInForward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, sweep: _Sweep) -> Tensor:
+    def forward(ctx: Any, hidden_TD: Tensor, head: Head, sweep: _Sweep) -> Tensor:
         rows = ctx.rows = sweep.rows
-        ctx.lift = FP16_LIFT if hidden_TD.dtype == torch.float16 else 1.0
+        ctx.lift = FP16_LIFT / (head.transform.scale * sweep.loss.steepness) if hidden_TD.dtype == torch.float16 else 1
         lift_N = hidden_TD.new_full(rows.positions_N.shape, ctx.lift, dtype=statistics_dtype(hidden_TD.dtype))
         grad_MD = hidden_TD.new_empty(rows.num_held, hidden_TD.shape[1])
-        sweep.run(hidden_TD, weight_VD, lift_N, grad_MD)
+        sweep.run(hidden_TD, head, _Gradients(lift_N, grad_MD))
         ctx.save_for_backward(grad_MD)
         return sweep.losses()
 
@@ -114,33 +127,39 @@ class _FrozenHead(torch.autograd.Function):
         return ctx.rows.spread_gradient(grad_MD, grad_T / ctx.lift), None, None
 
 
-class _TrainedHead(torch.autograd.Function):
+class _GradientInBackward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, sweep: _Sweep, find_main_grad: FindMainGrad | None
+        ctx: Any, hidden_TD: Tensor, weight_VD: Tensor, bias_V: Tensor | None, head: Head, sweep: _Sweep
     ) -> Tensor:
-        # Saved-tensor hooks may hand the weight back without its attributes.
-        ctx.sweep, ctx.weight, ctx.find_main_grad = sweep, weight_VD, find_main_grad
-        sweep.run(hidden_TD, weight_VD, keep_logits=True)
-        ctx.save_for_backward(hidden_TD, weight_VD)
+        # Saved-tensor hooks may hand the weight back without its attributes, so the head keeps the parameter itself.
+        ctx.head, ctx.sweep = head, sweep
+        sweep.run(hidden_TD, head, keep_logits=not sweep.loss.is_linear)
+        ctx.save_for_backward(hidden_TD, weight_VD, bias_V)
         return sweep.losses()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_T: Tensor) -> tuple[Tensor | None, Tensor, None, None]:
-        hidden_TD, weight_VD = ctx.saved_tensors
+    def backward(ctx: Any, grad_T: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_TD, weight_VD, bias_V = ctx.saved_tensors
+        head: Head = ctx.head
         rows: LabelledRows = ctx.sweep.rows
-        grad_MD = hidden_TD.new_empty(rows.num_held, hidden_TD.shape[1]) if ctx.needs_input_grad[0] else None
-        main_grad_VD = ctx.find_main_grad(ctx.weight) if ctx.find_main_grad else None
-        total_VD = _weight_gradient_total(weight_VD, main_grad_VD, len(rows.chunks))
-        ctx.sweep.run(hidden_TD, weight_VD, grad_T[rows.positions_N], grad_MD, total_VD)
-        grad_TD = None if grad_MD is None else rows.spread_gradient(grad_MD)
-        return grad_TD, _hand_over(total_VD, weight_VD, main_grad_VD), None, None
-
-
-def _logits(hidden_CD: Tensor, weight_VD: Tensor) -> Tensor:
-    # `out` opts out of autocast, which would give forward and backward different logits.
-    return torch.mm(hidden_CD, weight_VD.T, out=hidden_CD.new_empty(len(hidden_CD), len(weight_VD)))
+        wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        main_grad_VD = head.find_main_grad(head.weight_VD) if wants_weight and head.find_main_grad else None
+        grads = _Gradients(
+            grad_T[rows.positions_N],
+            hidden_TD.new_empty(rows.num_held, hidden_TD.shape[1]) if wants_hidden else None,
+            _weight_gradient_total(weight_VD, main_grad_VD, len(rows.chunks)) if wants_weight else None,
+            torch.zeros_like(bias_V, dtype=statistics_dtype(bias_V.dtype)) if wants_bias else None,
+        )
+        ctx.sweep.run(hidden_TD, replace(head, weight_VD=weight_VD, bias_V=bias_V), grads)
+        return (
+            None if grads.hidden_MD is None else rows.spread_gradient(grads.hidden_MD),
+            None if grads.weight_VD is None else _hand_over(grads.weight_VD, weight_VD, main_grad_VD),
+            None if grads.bias_V is None else grads.bias_V.to(bias_V.dtype),
+            None,
+            None,
+        )
 
 
 def _weight_gradient_total(weight_VD: Tensor, main_grad_VD: Tensor | None, chunks: int) -> Tensor:

@@ -25,7 +25,10 @@ class Chunk:
 
 
 class LabelledRows:
-    """Making one waits for the device once, to learn how many rows each part of the sequence has."""
+    """Making one waits for the device once, to learn how many rows each part of the sequence has.
+
+    With `every_row`, the rows labelled -100 are among the N too, and `unlabelled_N` marks them.
+    """
 
     def __init__(
         self,
@@ -34,6 +37,7 @@ class LabelledRows:
         chunk_tokens: int,
         group: dist.ProcessGroup | None,
         sequence_parallel: bool,
+        every_row: bool = False,
     ) -> None:
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
         self.group = group if ranks > 1 else None
@@ -42,17 +46,30 @@ class LabelledRows:
         self.tokens = len(labels_T)
         local_tokens = self.tokens // parts
 
-        labelled_T = labels_T != IGNORE_INDEX
+        labelled_T = torch.ones_like(labels_T, dtype=torch.bool) if every_row else labels_T != IGNORE_INDEX
+        self.unlabelled_N = labels_T == IGNORE_INDEX if every_row else None
         labelled_PL = labelled_T.reshape(parts, local_tokens)
         counts = _count_labels(labels_T, labelled_PL, shard_vocabulary * ranks)
         self.chunks = _cut(counts, part, chunk_tokens)
         self.num_held = counts[part]
         # `nonzero` would wait for the device again.
         self.positions_N = labelled_T.to(torch.int8).argsort(descending=True, stable=True)[: sum(counts)]
-        self.columns_N = labels_T[self.positions_N].long() - rank * shard_vocabulary
+        self.first_word = rank * shard_vocabulary
+        self.columns_N = labels_T[self.positions_N].long() - self.first_word
+        self._held = slice(sum(counts[:part]), sum(counts[: part + 1]))
         self._local = slice(part * local_tokens, (part + 1) * local_tokens)
-        self._local_positions_M = self.positions_N[sum(counts[:part]) : sum(counts[: part + 1])] - self._local.start
+        self._local_positions_M = self.positions_N[self._held] - self._local.start
         self._held_row_L1 = (labelled_PL[part].cumsum(0, dtype=torch.int32) * labelled_PL[part] - 1)[:, None]
+
+    def held(self, hidden_LD: Tensor) -> Tensor:
+        """The M rows of this rank. It copies them unless they are all L."""
+        return hidden_LD if self.num_held == len(hidden_LD) else hidden_LD.index_select(0, self._local_positions_M)
+
+    def held_rows(self) -> Tensor:
+        """Each of the N rows' place among this rank's M, or -1."""
+        places_N = torch.full_like(self.positions_N, -1, dtype=torch.int32)
+        places_N[self._held] = torch.arange(self.num_held, dtype=torch.int32, device=places_N.device)
+        return places_N
 
     def fetch(self, hidden_LD: Tensor, chunk: Chunk) -> Tensor:
         """The chunk's hidden states, on every rank."""
@@ -64,13 +81,13 @@ class LabelledRows:
             dist.broadcast(hidden_CD, self._global_rank(chunk), group=self.group)
         return hidden_CD
 
-    def merge(self, stats_C3: Tensor) -> Tensor:
+    def merge(self, stats_C4: Tensor) -> Tensor:
         """The softmax statistics of the whole vocabulary, from this shard's."""
         if self.group is None:
-            return stats_C3
-        gathered = stats_C3.new_empty(self.group.size() * len(stats_C3), 3)
-        dist.all_gather_into_tensor(gathered, stats_C3, group=self.group)
-        return merge_statistics(gathered.view(self.group.size(), -1, 3))
+            return stats_C4
+        gathered = stats_C4.new_empty(self.group.size() * len(stats_C4), stats_C4.shape[1])
+        dist.all_gather_into_tensor(gathered, stats_C4, group=self.group)
+        return merge_statistics(gathered.view(self.group.size(), *stats_C4.shape))
 
     def reduce_hidden_gradient(self, grad_CV: Tensor, weight_VD: Tensor, chunk: Chunk, grad_MD: Tensor) -> None:
         """Write grad @ weight, summed over the vocabulary's shards, to the chunk's rows wherever they are held."""
@@ -85,7 +102,8 @@ class LabelledRows:
         return gather_rows(grad_MD, self._held_row_L1, None if scale_T is None else scale_T[self._local, None])
 
     def spread_loss(self, loss_N: Tensor) -> Tensor:
-        return loss_N.new_zeros(self.tokens).index_copy_(0, self.positions_N, loss_N)
+        """It takes one number for each row, or several."""
+        return loss_N.new_zeros(self.tokens, *loss_N.shape[1:]).index_copy_(0, self.positions_N, loss_N)
 
     def _global_rank(self, chunk: Chunk) -> int:
         assert self.group is not None
@@ -93,7 +111,7 @@ class LabelledRows:
 
 
 def _count_labels(labels_T: Tensor, labelled_PL: Tensor, vocabulary: int) -> list[int]:
-    stray_T = labelled_PL.reshape(-1) & ((labels_T < 0) | (labels_T >= vocabulary))
+    stray_T = (labels_T != IGNORE_INDEX) & ((labels_T < 0) | (labels_T >= vocabulary))
     *counts, strays = torch.cat([labelled_PL.sum(1), stray_T.sum(0, keepdim=True)]).tolist()
     if strays:
         raise ValueError(

@@ -18,7 +18,7 @@ PASSED = "passed"
 FAILED = "failed"
 UNUSED = "not used on this device"
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-KERNEL_MODULES = ("row_map", "rows", "cross_entropy", "weight_gradient")
+KERNEL_MODULES = ("row_map", "rows", "cross_entropy", "divergence", "weight_gradient")
 
 KERNELS: dict[str, "Kernel"] = {}
 

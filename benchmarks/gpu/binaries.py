@@ -20,12 +20,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from megatron_memfix.kernels import (
-    linear_cross_entropy,  # noqa: F401  (they register the kernels)
+    linear_divergence,  # noqa: F401  (they register the kernels)
     permutation,  # noqa: F401  (they register the kernels)
 )
 from megatron_memfix.kernels.trust import KERNELS
 
 HIDDEN, EXPERTS, TOP_K, VOCABULARY = 4096, 128, 8, 151_936
+SOFT_CAP = 1.0, 30.0
 # Triton's default is a binary for 1, one for multiples of 16, and one for the rest.
 TOKEN_COUNTS = (1, 16, 37, 2048)
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
@@ -50,8 +51,20 @@ def launches(tokens: int) -> Iterator[tuple[str, str, tuple]]:
         yield f"top-{slots}, weighted", "scatter_rows", (tokens_TD, rows, len(permuted), per_token(slots), permuted)
     for vocabulary in (VOCABULARY, VOCABULARY // 2):
         chunk = matrix(tokens, vocabulary), per_token(dtype=torch.int64)
-        yield f"{vocabulary} words", "softmax_statistics", chunk
-        yield f"{vocabulary} words", "softmax_gradient", (*chunk, per_token(3), per_token())
+        # A temperature is an argument, so it takes no binary of its own.
+        for label, transform in ((f"{vocabulary} words", (1 / tokens, 0.0)), (f"{vocabulary} words, capped", SOFT_CAP)):
+            yield label, "softmax_statistics", (*chunk, *transform)
+            yield label, "softmax_gradient", (*chunk, per_token(4), per_token(), *transform)
+    plain = [1 / tokens, 0.0] * 2
+    for label, beta, extra, transforms in (
+        ("forward KL", 0.0, 0, plain),
+        ("reverse KL", 1.0, 0, plain),
+        ("JSD", 0.5, 0, plain),
+        ("JSD, capped, wider teacher", 0.5, 128, [*SOFT_CAP, *SOFT_CAP]),
+    ):
+        sides = matrix(tokens, VOCABULARY), matrix(tokens, VOCABULARY + extra), per_token(8)
+        yield label, "divergence_terms", (*sides, beta, transforms)
+        yield label, "divergence_gradient", (*sides, per_token(2), per_token(), beta, transforms)
 
 
 def compile_for(capability: int) -> dict[tuple[str, str], dict[str, bytes]]:

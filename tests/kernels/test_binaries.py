@@ -18,11 +18,11 @@ ROW_ACCESSES = {
     ("scatter_kernel", "top-8, weighted"): (18, 16),
     ("scatter_kernel", "top-1"): (2, 2),
     ("scatter_kernel", "top-1, weighted"): (4, 2),
-    ("statistics_kernel", "151936 words"): (4, 0),
-    ("statistics_kernel", "75968 words"): (4, 0),
-    ("gradient_kernel", "151936 words"): (4, 4),
-    ("gradient_kernel", "75968 words"): (4, 4),
 }
+for _case in ("151936 words", "75968 words", "151936 words, capped", "75968 words, capped"):
+    ROW_ACCESSES |= {("statistics_kernel", _case): (4, 0), ("gradient_kernel", _case): (4, 4)}
+for _case in ("forward KL", "reverse KL", "JSD", "JSD, capped, wider teacher"):
+    ROW_ACCESSES |= {("divergence_terms_kernel", _case): (4, 0), ("divergence_gradient_kernel", _case): (4, 2)}
 
 
 @pytest.fixture(scope="module")

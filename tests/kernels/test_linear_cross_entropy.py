@@ -139,12 +139,13 @@ def test_one_shard_of_the_softmax(dtype, device, implementation):
     columns, scale = torch.tensor([-3, 0, 8228, 8229], device=device), torch.tensor([90.0, -70, 50, 80], device=device)
     exact = logits.double()
     one_hot = torch.arange(exact.shape[1], device=device) == columns[:, None]
-    total = (exact - exact.amax(1, keepdim=True)).exp().sum(1)
+    below = exact - exact.amax(1, keepdim=True)
+    expected = exact.amax(1), below.exp().sum(1), (below * below.exp()).sum(1), (exact * one_hot).sum(1)
 
     stats = softmax_statistics(logits, columns)
     softmax_gradient_(logits, columns, stats, scale)
 
-    torch.testing.assert_close(stats, torch.stack([exact.amax(1), total, (exact * one_hot).sum(1)], 1).float())
+    torch.testing.assert_close(stats, torch.stack(expected, 1).float())
     gradient = (exact.softmax(1) - one_hot.double()) * scale[:, None]
     assert_accurate(logits[~one_hot], gradient.to(dtype)[~one_hot], gradient[~one_hot])
     torch.testing.assert_close(logits[one_hot], gradient.to(dtype)[one_hot])

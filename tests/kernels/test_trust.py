@@ -9,7 +9,8 @@ from megatron_memfix.kernels import trust
 from megatron_memfix.kernels.permutation import build_row_map, permute, unpermute
 from tests.kernels.head import Problem, like_megatrons_ddp, linear_cross_entropy
 
-NAMES = ["row_map", "gather_rows", "scatter_rows", "softmax_statistics", "softmax_gradient", "weight_gradient"]
+NAMES = ["row_map", "gather_rows", "scatter_rows", "softmax_statistics", "softmax_gradient"]
+NAMES += ["divergence_terms", "divergence_gradient", "weight_gradient"]
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from megatron_memfix.kernels import trust
 from tests.kernels.head import Problem, like_megatrons_ddp, linear_cross_entropy
+from tests.kernels.losses import CAPPED, LOSSES, Case
 
 RANKS, TOKENS, VOCABULARY = 3, 24, 42
 UNLABELLED = {"scattered": slice(0), "first rank": slice(12), "last rank": slice(12, None), "all": slice(None)}
@@ -43,6 +44,10 @@ def check_rank(rank, store):
         check_case(*case, torch.float32)
     for case in itertools.product([False, True], [False, True]):
         check_case(own, *case, "scattered", torch.float16)
+    for loss in LOSSES:
+        Case(loss, chunk_tokens=9).check(own)
+        Case(loss, transform=CAPPED, biased=True, trained=True).check(dist.group.WORLD, sequence_parallel=True)
+        Case(loss, labelled=0).check(own, sequence_parallel=True)
     assert trust.FAILED not in str(trust.kernel_verdicts())
     dist.destroy_process_group()
 

@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from megatron_memfix.kernels import cross_entropy, row_map, rows, weight_gradient
+from megatron_memfix.kernels import cross_entropy, divergence, row_map, rows, weight_gradient
 from megatron_memfix.kernels.permutation import build_row_map, permute, permute_probs, unpermute
 from tests.kernels.head import Problem, like_megatrons_ddp, linear_cross_entropy
 
@@ -105,6 +105,8 @@ OPERATORS = [
     (rows.scatter_rows, rows._SCATTER),
     (cross_entropy.softmax_statistics, cross_entropy._STATISTICS),
     (cross_entropy.softmax_gradient_, cross_entropy._GRADIENT),
+    (divergence.divergence_terms, divergence._TERMS),
+    (divergence.divergence_gradient_, divergence._GRADIENT),
     (weight_gradient.add_weight_gradient_, weight_gradient._MIXED_PRECISION),
 ]
 
