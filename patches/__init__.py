@@ -19,6 +19,7 @@ PATCHES = (
     Patch("mlp_tiles", "mlp_tiles.patch", Subject.MLPS),
     Patch("attention_tiles", "attention_tiles.patch", Subject.LAYERS),
     Patch("recompute", "layer_recompute", Subject.LAYERS),
+    Patch("attention_cache", "attention_cache.patch", Subject.RECOMPUTED_ATTENTION),
     Patch("allocator", "allocator.patch", Subject.LAYERS),
 )
 PATCH_NAMES = tuple(patch.name for patch in PATCHES)

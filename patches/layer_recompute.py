@@ -36,7 +36,7 @@ def install() -> None:
     mcore.watch_for_fsdp(PATCH)
     micro_batch.offer(PATCH, _takes)
     hook(mcore.LAYER_CALL, _call_layer)
-    hook(Site(RANDOM, "_fork_rng", uses=("_get_all_rng_states", "_set_all_rng_states")), None)
+    hook(mcore.RANDOM_STATES, None)
     # Selective recompute inside a recomputed layer would be a third pass, and refuses `autograd.grad`.
     hook(mcore.CHECKPOINT, partial(_without_checkpoint, 2))
     hook(Site(RANDOM, "CheckpointWithoutOutput.checkpoint", ("run_function",)), partial(_without_checkpoint, 1))
@@ -56,6 +56,8 @@ def _takes(layer: Layer) -> bool:
 def _causes(layer: Layer) -> Iterator[Cause]:
     if not hosts.is_plain_layer(layer) or not has_known_parts(layer):
         yield support.UNKNOWN_LAYER.found(type(layer).__name__)
+    elif parts.order_matters(cast(nn.Module, layer)):
+        yield from map(support.CHECKPOINTS_IN_LAYER.found, mcore.checkpointed_weights(layer))
     yield from parts.hook_causes(layer)
 
 
@@ -69,6 +71,8 @@ def _call_layer(call: Call[Layer]) -> Any:
         return call()
     others = call.arguments(without="hidden_states")
     module = cast(nn.Module, layer)
+    # A layer with no backward pass keeps no graph anyway, and its router counts tokens only with gradients on.
+    is_recomputed = is_recomputed and (hidden.requires_grad or any(each.requires_grad for each in layer.parameters()))
     if not is_recomputed or not standing.applies(PATCH, None, *parts.graph_causes(others)):
         with parts.run_whole(module) as join:
             output, *rest = call()

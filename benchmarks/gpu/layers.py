@@ -33,9 +33,13 @@ KIND = "plain layers"
 FORCED = "memfix forced"  # to tile and offload, which a model that fits does not need
 TILES = 4
 # What must have done work, or the comparison would be of stock with itself.
-ENGAGED = {"stock": (), "memfix": ("cross_entropy",), FORCED: ("unpermute", "moe_tiles", "checkpoint_offload")}
-DENSE_KIND, TILED = "dense layer", "memfix tiled"
-ENGAGED |= {TILED: ("mlp_tiles", "attention_tiles")}
+ENGAGED = {
+    "stock": (),
+    "memfix": ("cross_entropy", "attention_cache"),
+    FORCED: ("unpermute", "moe_tiles", "checkpoint_offload"),
+}
+DENSE_KIND, TILED, UNCACHED = "dense layer", "memfix tiled", "memfix without the cache"
+ENGAGED |= {UNCACHED: (), TILED: ("mlp_tiles", "attention_tiles")}
 DENSE_VOCABULARY = 256  # The head would hide the layer's time.
 
 
@@ -68,12 +72,15 @@ def trace(scale: Scale, card_bytes: int) -> dict[str, float]:
     from megatron_memfix.tools.trace import peers as other_ranks
     from megatron_memfix.tools.trace.device import FakeDevice
     from megatron_memfix.tools.trace.ledger import Ledger
+    from megatron_memfix.tools.trace.network import Network
+    from megatron_memfix.tools.trace.timeline import Timeline
 
-    ledger = Ledger()
+    timeline = Timeline(lambda: None, has_one_connection=True)
+    ledger = Ledger(timeline)
     device = FakeDevice(ledger)
     fake_card.install(device, card_bytes, outside_torch_bytes=0)
-    other_ranks.Peers(ledger.count).install()
-    tiles.abridge(ledger)
+    other_ranks.Peers(ledger.count, Network(timeline, gpus_per_node=1)).install()
+    tiles.abridge(timeline)
     _join("fake")
     peaks = {}
     for name in _contenders(scale):
@@ -112,11 +119,13 @@ def _join(backend: str) -> None:
 
 def _contenders(scale: Scale) -> Iterator[str]:
     """Puts each one's settings in force."""
-    last = FORCED, settings.Settings(gpu_gib=0, chunk_tokens=scale.layer_tokens // TILES)
+    others = {FORCED: settings.Settings(gpu_gib=0, chunk_tokens=scale.layer_tokens // TILES)}
     if not scale.experts:  # The budget's own smallest tiles, where the layer is large enough to have any.
-        chunk_tokens = None if scale.layer_tokens > policy.SMALLEST_TILE_ROWS else last[1].chunk_tokens
-        last = TILED, settings.Settings(frozenset({"checkpoint_offload"}), gpu_gib=0, chunk_tokens=chunk_tokens)
-    for name, chosen in (("stock", None), ("memfix", settings.Settings()), last):
+        chunk_tokens = None if scale.layer_tokens > policy.SMALLEST_TILE_ROWS else others[FORCED].chunk_tokens
+        no_cache = frozenset({"attention_cache"})
+        tiled = settings.Settings(no_cache | {"checkpoint_offload"}, gpu_gib=0, chunk_tokens=chunk_tokens)
+        others = {UNCACHED: settings.Settings(no_cache), TILED: tiled}
+    for name, chosen in {"stock": None, "memfix": settings.Settings(), **others}.items():
         if chosen is not None:
             megatron_memfix.enable()
             session.settings = chosen

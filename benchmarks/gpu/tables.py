@@ -53,8 +53,10 @@ def targets(case: dict[str, Any]) -> Iterator[Target]:
         yield Target("time beside compute, over the two in turn", in_turn, 0.9)
     else:
         if kind == "dense layer":
-            ratio = times["memfix tiled"] / times["memfix"] if {"memfix", "memfix tiled"} <= times.keys() else None
+            whole = "memfix without the cache"
+            ratio = times["memfix tiled"] / times[whole] if {whole, "memfix tiled"} <= times.keys() else None
             yield Target("time tiled, over whole", ratio, 1.05)
+            yield against(whole, most=0.88, label="that without the cache")
         else:
             yield against("stock", most=1)
         for name, record in case["contenders"].items():

@@ -9,6 +9,7 @@ class Subject(Enum):
 
     LAYERS = "no layer ran"
     RECOMPUTED_LAYERS = "no layer is fully recomputed"
+    RECOMPUTED_ATTENTION = "no attention core is recomputed"
     MLPS = "no dense MLP or shared expert ran"
     EXPERTS = "no MoE layer ran"
     HEAD = "no language-model loss was computed"

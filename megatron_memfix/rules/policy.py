@@ -13,6 +13,8 @@ MARGIN = 0.10
 HOST_SHARE = 0.5
 # Pinning stops while this share of the host's memory is still available, for a longer batch or a save.
 HOST_RESERVE = 0.05
+# Tensors that a job can do without stop at this share, since its data loaders may not have reached their full size.
+HOST_RESERVE_BESIDE_SPARES = 0.25
 
 # A rank's tokens are counted in this many blocks, and an MoE tile is a run of blocks.
 TILE_BLOCKS = 256
@@ -124,9 +126,20 @@ def room_before_layer(shape: LayerShape, tokens: int, layer_bytes: int, tiled: S
     return at_once * (layer_bytes + sizing.tile_bytes(shape, rows))
 
 
+def rows_beside_kept_outputs(shape: LayerShape, tokens: int, ranks: int, is_tiled: bool) -> int:
+    """The experts' rows that kept attention outputs leave room for. Only tiles can adapt to more than even routing."""
+    skew = 1 if is_tiled else largest_skew(shape.experts, shape.experts / ranks, shape.top_k)
+    return int(tokens * shape.top_k * shape.expert_tensor_parallel * skew)
+
+
 def moe_tile_room(shape: LayerShape, headroom: float, layer_bytes: int, gradient_bytes: float, at_once: int) -> float:
     """What one MoE tile may take in its layer's backward pass, beside the experts' gradients."""
     return max(headroom / at_once - layer_bytes - gradient_bytes, sizing.tile_bytes(shape, SMALLEST_TILE_ROWS))
+
+
+def has_room_to_overlap(shape: LayerShape, room: float) -> bool:
+    """Overlap needs smaller tiles, and none may be smaller than runs at full speed."""
+    return room >= sizing.overlapped_rows_bytes(shape, SMALLEST_TILE_ROWS, SMALLEST_TILE_ROWS)
 
 
 def room_before_chunked_head(hidden_bytes: float) -> float:

@@ -4,6 +4,7 @@ The runtime, the planner, the tracer and the table in docs/supported.md all read
 configuration and classes alone, never on its data, so all ranks decide alike.
 """
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -18,6 +19,7 @@ _LOSS, _SORT, _MOE_TILES, _MOE_OFFLOAD = "cross_entropy", "unpermute", "moe_tile
 _OFFLOADS = _MOE_OFFLOAD, "checkpoint_offload"
 _TOKEN_TILES = "mlp_tiles", "attention_tiles"
 _LAYERS = "recompute", *_TOKEN_TILES
+_CACHE = "attention_cache"
 
 RULES: list[Rule] = []
 
@@ -36,19 +38,30 @@ def _naming_the_head(flag: str) -> Sign:
     return Sign("", flag, ["output_layer"], lambda names: "output_layer" in str(names), only_with=adapters)
 
 
+def _recomputing(*modules: str) -> Sign:
+    overlapped = Sign(flag="overlap_grad_reduce", only_with=_one_of("selective", flag="recompute_granularity"))
+    return Sign(
+        "",
+        "recompute_modules",
+        [modules[0]],
+        lambda names: not set(modules).isdisjoint(re.findall(r"\w+", str(names))),
+        only_with=overlapped,
+    )
+
+
 # The whole job.
 CUDA_GRAPHS = _rule(
     "CUDA graphs",
-    ("dispatcher_leak", _LOSS, _SORT, _MOE_TILES, *_LAYERS, *_OFFLOADS, SEGMENTS),
+    ("dispatcher_leak", _LOSS, _SORT, _MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS, SEGMENTS),
     *(Sign("cuda_graph_impl", example="local"), Sign("enable_cuda_graph"), Sign("external_cuda_graph")),
 )
-FSDP = _rule("FSDP", (_LOSS, "vision", _MOE_TILES, *_LAYERS, _MOE_OFFLOAD), Sign(flag="use_megatron_fsdp"))
-_rule("FP8", (_MOE_TILES, *_LAYERS, *_OFFLOADS), Sign("fp8", "fp8_format", "e4m3"))
-_rule("FP4", (_MOE_TILES, *_LAYERS, *_OFFLOADS), Sign("fp4", "fp4_format", "e2m1"))
-_rule("per-module quantisation", (_MOE_TILES, *_LAYERS, *_OFFLOADS), Sign("quant_recipe"), Sign("use_kitchen"))
+FSDP = _rule("FSDP", (_LOSS, "vision", _MOE_TILES, *_LAYERS, _CACHE, _MOE_OFFLOAD), Sign(flag="use_megatron_fsdp"))
+_rule("FP8", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("fp8", "fp8_format", "e4m3"))
+_rule("FP4", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("fp4", "fp4_format", "e2m1"))
+_rule("per-module quantisation", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("quant_recipe"), Sign("use_kitchen"))
 _rule(
     "Megatron's own offload",
-    (_MOE_TILES, *_LAYERS, *_OFFLOADS),
+    (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS),
     Sign("cpu_offloading"),
     Sign("fine_grained_activation_offloading", since=(0, 16)),
     Sign("moe_paged_stash", since=(0, 18)),
@@ -62,12 +75,32 @@ _rule(
 )
 
 # Layers, MLPs and attention.
-OWN_PROCESS_GROUPS = _rule("process groups other than `parallel_state`'s", _LAYERS)
+OWN_PROCESS_GROUPS = _rule("process groups other than `parallel_state`'s", (*_LAYERS, _CACHE))
+_rule(
+    "CP groups that change with the sample",
+    (*_LAYERS, _CACHE),
+    Sign("hybrid_context_parallel", since=(0, 16)),
+    Sign("dynamic_context_parallel", since=(0, 21)),
+)
+# A checkpoint's own backward hands its weights' gradients to DDP, in another order than on a rank that is short.
+CHECKPOINTS_IN_LAYER = _rule(
+    "overlapped gradient reduction beside selective recompute of weights",
+    ("recompute",),
+    _recomputing("mlp", "moe", "layernorm", "shared_experts", "mla_up_proj"),
+    fix="use --recompute_modules core_attn, or full recompute",
+)
+CHECKPOINTS_IN_ATTENTION = _rule(
+    "overlapped gradient reduction beside selective recompute inside attention",
+    ("attention_tiles",),
+    _recomputing("mla_up_proj"),
+    fix="use --recompute_modules core_attn, or full recompute",
+)
 HOOKED_MODULE = _rule("a forward hook, which would see no graph", _LAYERS)
 TRAINED_ARGUMENT = _rule("another input that needs a gradient", ("recompute", "attention_tiles"))
 UNKNOWN_LAYER = _rule("a layer of an unknown class", ("recompute",))
 UNKNOWN_MLP = _rule("an MLP of an unknown class", ("mlp_tiles",))
-UNKNOWN_ATTENTION = _rule("an unknown kind of attention", ("attention_tiles",))
+UNKNOWN_ATTENTION = _rule("an unknown kind of attention", ("attention_tiles", _CACHE))
+UNSIZED_LAYER = _rule("a layer whose need for memory is unknown", (_CACHE,))
 _rule(
     "load balancing over the global batch, whose collective would come at other times on other ranks",
     ("recompute",),
@@ -89,6 +122,11 @@ PER_HEAD_STATE = _rule(
     Sign("log_max_attention_logit", since=(0, 16)),
 )
 _rule("attention dropout", ("attention_tiles",), Sign("attention_dropout", example=0.1))
+_rule(
+    "learnt attention sinks, whose gradient comes from inside the core",
+    (_CACHE,),
+    _one_of("learnable", option="softmax_type"),
+)
 
 # Layer inputs.
 _rule("layer inputs that are split between ranks", ("checkpoint_offload",), Sign("distribute_saved_activations"))

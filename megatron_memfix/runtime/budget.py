@@ -1,6 +1,7 @@
 """How much device and host memory this rank may still take. Nothing here waits for the device."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 
@@ -8,6 +9,12 @@ from megatron_memfix.rules import policy
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.runtime import host_memory
 from megatron_memfix.runtime.session import session
+
+
+@dataclass
+class _Card:
+    latest: tuple[float, int] | None = None
+    is_steady: bool = False  # NCCL takes its buffers during the first micro-batches.
 
 
 def headroom() -> float:
@@ -21,13 +28,31 @@ def card_headroom() -> float:
     return _headroom(math.inf)
 
 
+def refresh() -> None:
+    """Call it once per micro-batch. Asking the driver can take milliseconds, so a steady answer serves until then."""
+    card, latest = session.state(_Card), _ask_driver()
+    card.is_steady, card.latest = card.latest == latest, latest
+
+
 def _headroom(limit_bytes: float) -> float:
+    card = session.state(_Card)
+    total, outside_torch = card.latest if card.latest and card.is_steady else _ask_driver()
+    return policy.usable_bytes(min(limit_bytes, total), outside_torch) - _allocated_bytes()
+
+
+def _ask_driver() -> tuple[float, int]:
+    """The card's size, and what the CUDA context, NCCL and other processes hold."""
     try:
         free, total = torch.cuda.mem_get_info()
     except (AssertionError, RuntimeError, ValueError):  # torch has no CUDA device, so only the user's limit holds
-        return policy.usable_bytes(limit_bytes, 0) - torch.cuda.memory_allocated()
-    outside_torch = total - free - torch.cuda.memory_reserved()
-    return policy.usable_bytes(min(limit_bytes, total), outside_torch) - torch.cuda.memory_allocated()
+        return math.inf, 0
+    return total, total - free - torch.cuda.memory_reserved()
+
+
+def _allocated_bytes() -> int:
+    """`memory_allocated` flattens and sorts all the counters first, which takes ten times as long."""
+    counters = torch.cuda.memory_stats_as_nested_dict()
+    return counters["allocated_bytes"]["all"]["current"] if counters else torch.cuda.memory_allocated()
 
 
 def node_host_bytes() -> float:
@@ -39,7 +64,7 @@ def rank_host_bytes() -> float:
     return node_host_bytes() / host_memory.ranks_per_node()
 
 
-def spare_host_bytes() -> float:
+def spare_host_bytes(reserve: float = policy.HOST_RESERVE) -> float:
     """What this rank may pin at this moment, if all the ranks of its node do the same at once."""
-    spare = host_memory.available_bytes() - policy.HOST_RESERVE * host_memory.limit_bytes()
+    spare = host_memory.available_bytes() - reserve * host_memory.limit_bytes()
     return spare / host_memory.ranks_per_node()

@@ -1,11 +1,8 @@
 """Moves tensors that autograd has saved to pinned host memory when the device runs short, and back ahead of their use.
 
 `offer` only registers tensors, so a job that fits copies nothing. `make_room` moves those that backward needs last:
-the first layers of the micro-batch whose turn is furthest off. Whole storages move as bytes, so views come back with
-their offsets and strides, bit for bit.
-
-Every copy runs on one side stream, in order, so a page may be reused as soon as its last copy is queued. Device
-memory always belongs to the stream that computes, which waits for a copy before it reads that memory or frees it.
+the first layers of the micro-batch whose turn is furthest off. Spares, which backward could compute again, go before
+all others, and give up their place on the host too.
 """
 
 from __future__ import annotations
@@ -14,79 +11,17 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from operator import attrgetter
 
-import torch
 from torch import Tensor
 
 from megatron_memfix.rules.sizing import PAGE_BYTES
 from megatron_memfix.runtime import account, budget, pinned
+from megatron_memfix.runtime.buffer import Buffer
 from megatron_memfix.runtime.private import Need, SavedTensor
 from megatron_memfix.runtime.session import session
 
 NEEDS = Need.SAVED_TENSORS, Need.PINNED_CACHE
-
-
-class Buffer:
-    """One storage. It is on the device, on the host, or on both while `copy_done` is pending."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.copy_done: torch.cuda.Event | None = None
-        self.pages: list[Tensor] = []
-        self.pool, self.stream = pinned.pool(), torch.cuda.current_stream()
-        self.device, self.size = tensor.device, tensor.untyped_storage().nbytes()
-        self.bytes: Tensor | None = torch.empty(0, dtype=torch.uint8, device=self.device).set_(tensor.untyped_storage())
-
-    @property
-    def can_leave(self) -> bool:
-        return self.size > 0 and not self.pages
-
-    def start_leaving(self) -> None:
-        self.pages = self.pool.take(self.size)
-        self._copy(to_host=True)
-
-    def finish_leaving(self) -> None:
-        if self.pages:
-            self._wait()
-            self.bytes = None
-
-    def start_returning(self) -> None:
-        if self.bytes is None:
-            with torch.cuda.stream(self.stream):
-                self.bytes = torch.empty(self.size, dtype=torch.uint8, device=self.device)
-            self._copy(to_host=False)
-        self._give_pages_back()
-
-    def view(self, dtype: torch.dtype, layout: tuple) -> Tensor:
-        assert self.bytes is not None
-        if self.copy_done is not None:
-            torch.cuda.current_stream().wait_event(self.copy_done)
-        return torch.empty(0, dtype=dtype, device=self.device).set_(self.bytes.untyped_storage(), *layout)
-
-    def _copy(self, to_host: bool) -> None:
-        assert self.bytes is not None
-        side = queue().side_stream
-        side.wait_stream(self.stream)
-        with torch.cuda.stream(side):
-            for part, page in zip(self.bytes.split(PAGE_BYTES), self.pages, strict=True):
-                used = page if len(part) == PAGE_BYTES else page[: len(part)]
-                target, source = (used, part) if to_host else (part, used)
-                target.copy_(source, non_blocking=True)
-        self.copy_done = side.record_event()
-
-    def _wait(self) -> None:
-        if self.copy_done is not None:
-            self.stream.wait_event(self.copy_done)
-            self.copy_done = None
-
-    def _give_pages_back(self) -> None:
-        self.pool.free += self.pages
-        self.pages = []
-
-    def __del__(self) -> None:
-        self._wait()
-        self._give_pages_back()
 
 
 class Bundle:
@@ -108,15 +43,23 @@ class Bundle:
         if not self.unpacked:
             self.unpacked = True
             self.fetch()
-            if later := [bundle for bundle in self.queue.bundles if bundle.order > self.order]:
+            if later := [bundle for bundle in self.peers if bundle.order > self.order]:
                 min(later, key=attrgetter("order")).prefetch()
         buffer, dtype, layout = packed
         return buffer.view(dtype, layout)
 
+    @property
+    def peers(self) -> Iterable[Bundle]:
+        return self.queue.bundles
+
+    @property
+    def away_bytes(self) -> int:
+        return sum(buffer.size for buffer in self.buffers.values() if buffer.bytes is None)
+
     def prefetch(self) -> None:
         """Unless the card needs the room for the layer that is about to run. The copy then waits for its turn."""
-        away = sum(buffer.size for buffer in self.buffers.values() if buffer.bytes is None)
-        if not away or away + self.layer_room <= budget.card_headroom() + staying_bytes():
+        away = self.away_bytes
+        if not away or away + self.layer_room <= budget.card_headroom() + staying_bytes() + spare_bytes():
             self.fetch()
 
     def fetch(self) -> None:
@@ -124,13 +67,81 @@ class Bundle:
             return
         self.fetched = True
         self.queue.staying.discard(self)
-        buffers = list(self.buffers.values())
-        self.queue.leaving.difference_update(buffers)
-        if away := sum(buffer.size for buffer in buffers if buffer.bytes is None):
+        self.queue.leaving.difference_update(self.buffers.values())
+        if away := self.away_bytes:
             # In a pipeline, later micro-batches have filled the room that this layer had in its forward pass.
             self.queue.evict(away + self.layer_room)
-        for buffer in reversed(buffers):
+        self._start_returning()
+
+    def _start_returning(self) -> None:
+        for buffer in reversed(list(self.buffers.values())):
             buffer.start_returning()
+
+
+class Spare(Bundle):
+    """Tensors that backward could compute again. It is on the device, on the host, or dropped, always as a whole.
+
+    One that does not own its bytes shares them with a live graph. Moving it would free nothing, so it is only dropped.
+    """
+
+    def __init__(self, patch: str, owns_its_bytes: bool) -> None:
+        super().__init__(patch, queue())
+        self.owns_its_bytes, self.may_leave, self.may_drop, self.is_dropped = owns_its_bytes, False, True, False
+
+    @property
+    def peers(self) -> Iterable[Bundle]:
+        return self.queue.spares
+
+    @property
+    def size(self) -> int:
+        return sum(buffer.size for buffer in self.buffers.values())
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(len(buffer.pages) for buffer in self.buffers.values()) * PAGE_BYTES
+
+    def offer(self, may_leave: bool) -> None:
+        """Call it once all its tensors are packed."""
+        self.may_leave = may_leave and self.owns_its_bytes
+        self.queue.spares.add(self)
+        self.queue.staying_spares.add(self)
+        account.count(self.patch, 0)
+
+    def give_way(self) -> bool:
+        """Returns whether it has left the device, or begun to."""
+        buffers = list(self.buffers.values())
+        if self.may_leave and pinned.pool().prepare_for_spare(buffer.size for buffer in buffers):
+            for buffer in buffers:
+                buffer.start_leaving()
+            self.queue.leaving.update(buffers)
+            self.queue.staying_spares.discard(self)
+        elif self.may_drop:
+            self.drop()
+        return self not in self.queue.staying_spares
+
+    def drop(self) -> None:
+        account.note(self.patch, "some outputs found no spare memory, and were computed again")
+        self.is_dropped = True
+        self._withdraw()
+        for buffer in self.buffers.values():
+            buffer.discard()
+
+    def prefetch(self) -> None:
+        """Only into room that the budget has no other use for."""
+        if (away := self.away_bytes) and away + self.layer_room <= budget.headroom():
+            self.may_drop = False
+            self._start_returning()
+            self.queue.leaving.difference_update(self.buffers.values())
+
+    def fetch(self) -> None:
+        """It takes the room that computing it would, which its layer has made already."""
+        self._withdraw()
+        self._start_returning()
+
+    def _withdraw(self) -> None:
+        self.queue.spares.discard(self)
+        self.queue.staying_spares.discard(self)
+        self.queue.leaving.difference_update(self.buffers.values())
 
 
 class Queue:
@@ -139,20 +150,36 @@ class Queue:
     def __init__(self) -> None:
         self.bundles: weakref.WeakSet[Bundle] = weakref.WeakSet()
         self.staying: weakref.WeakSet[Bundle] = weakref.WeakSet()  # those with a buffer that may still leave
+        self.spares: weakref.WeakSet[Spare] = weakref.WeakSet()
+        self.staying_spares: weakref.WeakSet[Spare] = weakref.WeakSet()
         self.leaving: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self.offers = itertools.count()
         self.turn: tuple[int, ...] = ()
         self.latest_room: float = 0
-
-    @cached_property
-    def side_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream()
+        self.clear_of_spares: float = 0
 
     def evict(self, size: float) -> None:
         self._finish_leaving()
-        if not self.staying or (short := size - budget.headroom()) <= 0:
+        if not self.staying and not self.staying_spares:
             return
+        headroom = budget.headroom()
+        if self.staying_spares and (short := max(size, self.clear_of_spares) - headroom) > 0:
+            self._evict_spares(short)
+            headroom = budget.headroom() + leaving_bytes()
+        if (short := size - headroom) > 0:
+            self._evict_bundles(short)
+        # One buffer may overrun the budget into its margin, so that its copy overlaps the next layer's compute.
+        if self.leaving and budget.card_headroom() < size - max(buffer.size for buffer in self.leaving):
+            self._finish_leaving()
+
+    def _evict_spares(self, short: float) -> None:
+        for spare in sorted(self.staying_spares, key=attrgetter("order"), reverse=True):
+            if spare.give_way() and (short := short - spare.size * spare.owns_its_bytes) <= 0:
+                break
+
+    def _evict_bundles(self, short: float) -> None:
         for bundle, buffer in self._needed_last():
+            self._make_host_room(buffer.size)
             try:
                 buffer.start_leaving()
             except pinned.HostFull as reason:
@@ -162,9 +189,13 @@ class Queue:
             account.count(bundle.patch)
             if (short := short - buffer.size) <= 0:
                 break
-        # One buffer may overrun the budget into its margin, so that its copy overlaps the next layer's compute.
-        if self.leaving and budget.card_headroom() < size - max(buffer.size for buffer in self.leaving):
-            self._finish_leaving()
+
+    def _make_host_room(self, size: int) -> None:
+        pool, size = pinned.pool(), pinned.in_pages(size)
+        if len(pool.free) * PAGE_BYTES < size:
+            away = sorted((each for each in self.spares if each.may_drop and each.page_bytes), key=attrgetter("order"))
+            while away and pool.room_bytes() < size:
+                away.pop().drop()
 
     def _needed_last(self) -> Iterator[tuple[Bundle, Buffer]]:
         for bundle in sorted(self.staying, key=attrgetter("order"), reverse=True):
@@ -204,6 +235,20 @@ def make_room(size: float) -> None:
     """Try to leave `size` bytes of the budget free. What leaves is freed at the next call, or now if need be."""
     queue().latest_room = size
     queue().evict(size)
+
+
+def keep_clear_of_spares(size: float) -> None:
+    """From now on, spares leave this much of the budget free, even where `make_room` asks for less."""
+    queue().clear_of_spares = size
+
+
+def spare_bytes() -> int:
+    """What spares would give up on the device."""
+    return sum(spare.size for spare in queue().staying_spares if spare.owns_its_bytes and spare.may_drop)
+
+
+def host_room_bytes() -> float:
+    return pinned.pool().room_bytes() + sum(spare.page_bytes for spare in queue().spares if spare.may_drop)
 
 
 def staying_bytes() -> int:

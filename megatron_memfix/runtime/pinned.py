@@ -1,9 +1,12 @@
 """The pinned host memory that offloaded tensors wait in."""
 
+import contextlib
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-from megatron_memfix.rules import settings
+from megatron_memfix.rules import policy, settings
 from megatron_memfix.rules.sizing import GIB, PAGE_BYTES
 from megatron_memfix.runtime import budget, private
 from megatron_memfix.runtime.session import session
@@ -11,6 +14,10 @@ from megatron_memfix.runtime.session import session
 
 class HostFull(Exception):
     """No more pinned memory can be had. The message says why, for the report."""
+
+
+def in_pages(size: int) -> int:
+    return -(-size // PAGE_BYTES) * PAGE_BYTES
 
 
 class PinnedPool:
@@ -22,17 +29,27 @@ class PinnedPool:
         self.refusal: str | None = None
 
     def take(self, size: int) -> list[Tensor]:
-        count = -(-size // PAGE_BYTES)
+        count = in_pages(size) // PAGE_BYTES
         if count > len(self.free):
             self._check_room((count - len(self.free)) * PAGE_BYTES)
-        while len(self.free) < count:
-            self.free.append(self._pin_page())
+        self._pin_until(count)
         return [self.free.pop() for _ in range(count)]
 
-    def room_bytes(self) -> float:
+    def room_bytes(self, reserve: float = policy.HOST_RESERVE) -> float:
         """What `take` could give now."""
-        more = 0 if self.refusal else min(budget.rank_host_bytes() - self.pinned_bytes, budget.spare_host_bytes())
+        if self.refusal:
+            return len(self.free) * PAGE_BYTES
+        more = min(budget.rank_host_bytes() - self.pinned_bytes, budget.spare_host_bytes(reserve))
         return len(self.free) * PAGE_BYTES + max(more, 0)
+
+    def prepare_for_spare(self, sizes: Iterable[int]) -> bool:
+        """Pins what these buffers need, if the host can well afford it. If so, `take` will give all of them."""
+        size = sum(map(in_pages, sizes))
+        if size > len(self.free) * PAGE_BYTES and size > self.room_bytes(policy.HOST_RESERVE_BESIDE_SPARES):
+            return False
+        with contextlib.suppress(HostFull):
+            self._pin_until(size // PAGE_BYTES)
+        return size <= len(self.free) * PAGE_BYTES
 
     def unpin_idle(self) -> None:
         """Gives the free pages back to the system, past torch's own cache of pinned memory."""
@@ -55,6 +72,10 @@ class PinnedPool:
                 "the host has too little memory available, so the rest stays on the device "
                 "(use fewer data-loader workers, or give the job more memory)"
             )
+
+    def _pin_until(self, free_pages: int) -> None:
+        while len(self.free) < free_pages:
+            self.free.append(self._pin_page())
 
     def _pin_page(self) -> Tensor:
         if self.refusal is None:

@@ -116,7 +116,7 @@ class _HeadGroup(parts.Parts):
 
     def _keeping_its_graph(self, run: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
         if self.has_backward:
-            self.kept = KeptGraph(run, inputs)
-            return self.kept.output
+            self.kept = KeptGraph()
+            return self.kept.run(run, inputs)
         kept, self.kept = self.kept, None
         return run(*inputs) if kept is None else kept.replay(inputs)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from megatron_memfix.patches import hosts
 from megatron_memfix.patches.attention_tiles import delta_net, softmax
 from megatron_memfix.patches.common import hooks, parts, standing
-from megatron_memfix.patches.common.hooks import Call, Site
+from megatron_memfix.patches.common.hooks import Call
 from megatron_memfix.patches.common.objects import class_name, shadow
 from megatron_memfix.patches.common.protocols import Layer
 from megatron_memfix.patches.common.token_tiles import EvenCuts
@@ -21,7 +21,9 @@ from megatron_memfix.rules.sizing import LayerShape
 from megatron_memfix.runtime import account
 
 PATCH = "attention_tiles"
-CORE = Site(f"{mcore.CORE}.extensions.transformer_engine", "TEDotProductAttention.forward", ("query", "key"))
+# Megatron's development branch changes `SelfAttention` with these, unless they have these values.
+UNRELEASED_OPTIONS = {"head_wise_attn_gate": False, "rotary_base_per_layer": None, "cp_partition_mode": "zigzag"}
+OUTSIDE_ATTENTION = "layernorm", "mlp", "moe", "shared_experts"  # of the modules of selective recompute
 
 
 def install() -> None:
@@ -30,7 +32,7 @@ def install() -> None:
     mcore.watch_for_fsdp(PATCH)
     micro_batch.offer(PATCH, _takes)
     hooks.hook(PATCH, mcore.LAYER_CALL, _call_layer)
-    hooks.hook(PATCH, CORE, _with_fewer_key_heads)
+    hooks.hook(PATCH, mcore.ATTENTION_CORE, _with_fewer_key_heads)
     for host in hosts.HOSTS:
         for site in host.attention_stages:
             hooks.hook(PATCH, site, None)
@@ -57,6 +59,15 @@ def _causes(layer: Layer, attention: nn.Module) -> Iterator[Cause]:
     # Packed samples' fused rotary ignores YaRN's scale, and a tile's would apply it.
     if layer.config.apply_rope_fusion and hasattr(layer.config, "yarn_rotary_scaling_factor"):
         yield support.UNKNOWN_ATTENTION.found("fused rotary with YaRN")
+    # Before megatron-core 0.17.1, they ignore interleaving too.
+    if layer.config.apply_rope_fusion and getattr(layer.config, "rotary_interleaved", False):
+        yield support.UNKNOWN_ATTENTION.found("fused, interleaved rotary")
+    for option, known in UNRELEASED_OPTIONS.items():
+        if getattr(layer.config, option, None) not in (None, known):
+            yield support.UNKNOWN_ATTENTION.found(option)
+    if parts.order_matters(attention):
+        inside = (name for name in mcore.checkpointed_weights(layer) if name not in OUTSIDE_ATTENTION)
+        yield from map(support.CHECKPOINTS_IN_ATTENTION.found, inside)
     for child in attention.children():
         yield from parts.hook_causes(child)
 
@@ -64,7 +75,9 @@ def _causes(layer: Layer, attention: nn.Module) -> Iterator[Cause]:
 def _call_layer(call: Call[Layer]) -> Any:
     layer = call.instance
     shape = micro_batch.choice_for(layer, call["hidden_states"]).shape
-    if shape.tiling.attention_tiles == 1 and not (parts.order_matters() and micro_batch.might_take(PATCH, layer)):
+    if shape.tiling.attention_tiles == 1 and not (
+        micro_batch.might_take(PATCH, layer) and parts.order_matters(layer.self_attention)
+    ):
         return call()
     attention = layer.self_attention
     with shadow(attention, "forward", partial(_forward, attention, attention.forward, shape)):

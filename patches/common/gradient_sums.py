@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_memfix.patches.common.protocols import Module
 from megatron_memfix.runtime import private
 
 
@@ -77,7 +78,7 @@ class GradientSums:
             yield
 
 
-def held_bytes(module: nn.Module) -> int:
+def held_bytes(module: nn.Module | Module) -> int:
     """What the sums may hold beside a part: its gradients, and fp32 totals unless `main_grad` is one."""
     total = 0
     for parameter in module.parameters():

@@ -1,7 +1,7 @@
 """Spares a kernel its forward pass in a recompute, by keeping its output and its graph, but not its inputs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,41 +10,84 @@ from torch.autograd.function import once_differentiable
 from megatron_memfix.patches.common import aliases
 
 
+class Store(Protocol):
+    """Holds tensors until backward, as a pair of saved-tensor hooks would."""
+
+    def pack(self, tensor: Tensor) -> Any: ...
+
+    def unpack(self, packed: Any) -> Tensor: ...
+
+
+class _InputView(NamedTuple):
+    place: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int  # from the input's first element
+
+
 class KeptGraph:
-    """For one call of a function of tensors. The recompute must make the same inputs, in the same layouts."""
+    """For one call of a function of tensors. The recompute must make the same inputs again."""
 
-    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
-        """Runs the function."""
-        # The hooks outlive this call, so they must hold neither the inputs nor `self`.
-        places = {id(tensor.untyped_storage()): place for place, tensor in enumerate(inputs)}
-        supplied: list[Tensor] = []
+    def __init__(self, store: Store | None = None) -> None:
+        # The graph holds the hooks, so they must not hold `self`.
+        self._hooks = _Hooks(store)
 
-        def pack(tensor: Tensor) -> Tensor | tuple:
-            place = places.get(id(tensor.untyped_storage()))
-            return tensor.detach() if place is None else (place, tensor.shape, tensor.stride(), tensor.storage_offset())
-
-        def unpack(packed: Tensor | tuple) -> Tensor:
-            return packed if isinstance(packed, Tensor) else supplied[packed[0]].as_strided(*packed[1:])
-
-        self._supplied = supplied
+    def run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        """Returns the function's output, without a graph."""
+        # A kernel that had to copy its inputs would save the copies, which no recompute could replace.
+        inputs = self._hooks.inputs = [tensor.detach().contiguous() for tensor in inputs]
         self._handles = [aliases.nans_like(tensor).requires_grad_() for tensor in inputs]
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            self._output = function(*map(aliases.filled, self._handles, inputs))
-
-    @property
-    def output(self) -> Tensor:
-        return self._output.detach()
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(self._hooks.pack, self._hooks.unpack):
+            output = function(*map(aliases.filled, self._handles, inputs))
+            self._root = aliases.hollow(output)
+        self._hooks.inputs = []
+        self._output = self._hooks.pack(output)
+        return output.detach()
 
     def replay(self, inputs: Sequence[Tensor]) -> Tensor:
-        """The same output, as a differentiable function of these inputs. Its backward pass may run once."""
-        return _Replay.apply(self, *inputs)
+        """The same output, as a differentiable function of these inputs. It may be called once."""
+        return _Replay.apply(self, *(tensor.contiguous() for tensor in inputs))
+
+    def take_output(self) -> Tensor:
+        packed, self._output = self._output, None
+        return self._hooks.unpack(packed).detach()
 
     def gradients(self, inputs: Sequence[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
-        self._supplied += [tensor.detach() for tensor in inputs]
-        grads = torch.autograd.grad(self._output, self._handles, grad)
-        self._supplied.clear()
-        del self._output
+        self._hooks.inputs = [tensor.detach() for tensor in inputs]
+        grads = torch.autograd.grad(self._root, self._handles, grad)
+        self._hooks.inputs = []
         return grads
+
+
+class _Hooks:
+    """`inputs` holds the function's inputs only while it runs, forward or backward."""
+
+    def __init__(self, store: Store | None) -> None:
+        self.store = store
+        self.inputs: Sequence[Tensor] = ()
+
+    def pack(self, tensor: Tensor) -> Any:
+        for place, source in enumerate(self.inputs):
+            if _lies_in(tensor, source):
+                offset = int(tensor.storage_offset() - source.storage_offset())
+                return _InputView(place, tensor.shape, tensor.stride(), offset)
+        if self.store is None or not tensor.is_floating_point():  # Integers are few, such as the samples' bounds.
+            return tensor.detach()
+        return self.store.pack(tensor)
+
+    def unpack(self, packed: Any) -> Tensor:
+        if isinstance(packed, _InputView):
+            source = self.inputs[packed.place]
+            return source.as_strided(packed.shape, packed.stride, source.storage_offset() + packed.offset)
+        return packed if self.store is None or isinstance(packed, Tensor) else self.store.unpack(packed)
+
+
+def _lies_in(view: Tensor, source: Tensor) -> bool:
+    if view.untyped_storage() is not source.untyped_storage() or view.dtype != source.dtype:
+        return False
+    first = view.storage_offset() - source.storage_offset()
+    last = first + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
+    return bool(first >= 0 and last < source.numel())
 
 
 class _Replay(torch.autograd.Function):
@@ -52,7 +95,7 @@ class _Replay(torch.autograd.Function):
     def forward(ctx: Any, kept: KeptGraph, *inputs: Tensor) -> Tensor:
         ctx.kept = kept
         ctx.save_for_backward(*inputs)
-        return kept.output
+        return kept.take_output()
 
     @staticmethod
     @once_differentiable

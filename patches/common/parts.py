@@ -98,7 +98,9 @@ def differentiate(
     leaves = rows.leaves(inputs, needs_grad)
     with torch.enable_grad():
         pairs = [pair for pair in zip(function(*leaves), grads, strict=True) if pair[1] is not None]
-    outputs, output_grads = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+    if not (pairs := [pair for pair in pairs if pair[0].requires_grad]):
+        return [None] * len(inputs)
+    outputs, output_grads = zip(*pairs, strict=True)
     return sums.backward(outputs, output_grads, leaves)
 
 
@@ -124,9 +126,11 @@ def note_reducer(overlaps: bool) -> None:
     session.state(_Reducers).overlapping.append(overlaps)
 
 
-def order_matters() -> bool:
-    overlapping = session.state(_Reducers).overlapping
-    return not overlapping or any(overlapping)
+def order_matters(module: nn.Module) -> bool:
+    """A `main_grad` shows Megatron's DDP, which may have been built before the plugin could see its options."""
+    if overlapping := session.state(_Reducers).overlapping:
+        return any(overlapping)
+    return hasattr(next((each for each in module.parameters() if each.requires_grad), None), "main_grad")
 
 
 @contextlib.contextmanager
@@ -135,7 +139,7 @@ def run_whole(module: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
 
     Call the module inside, and pass its output through the function. Its gradients then reach DDP in the peers' order.
     """
-    entries = _in_fixed_order(_trained(module)) if order_matters() else []
+    entries = _in_fixed_order(_trained(module)) if order_matters(module) else []
     yield lambda output: _Join.apply(output, *entries) if entries else output
 
 

@@ -32,6 +32,7 @@ class Config(Protocol):
     sequence_parallel: bool
     context_parallel_size: int
     cp_comm_type: str | list[str] | None
+    expert_model_parallel_size: int
     expert_tensor_parallel_size: int
     pipeline_model_parallel_size: int
     overlap_p2p_comm: bool

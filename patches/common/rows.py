@@ -4,6 +4,8 @@ Tiles cut the `length` rows that this rank holds. Under sequence parallelism, a 
 over the TP ranks. A tile's rows in it are then one run from each rank's part.
 """
 
+import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -32,6 +34,33 @@ def by_tiles(tiles: Tiles, length: int, run: Callable[..., Sequence[Any]], input
     totals: list[Any] = []
     for tile in tiles:
         _write(totals, length, tile.span, run(tile, *(_read(each, length, tile.span) for each in inputs)))
+    return totals
+
+
+def in_turns(
+    tiles: Tiles, length: int, steps: Callable[..., Iterator[Any]], inputs: Sequence[Any], turns: Sequence[int]
+) -> list[Any]:
+    """Like `by_tiles`, for tiles whose work is interleaved. `steps` yields None after each step, and last the results.
+
+    Each round takes up one more tile. Then for each of `turns`, it runs a step of the tile of that many rounds ago.
+    """
+    totals: list[Any] = []
+    by_age: deque[tuple[slice, Iterator[Any]] | None] = deque([None] * (max(turns) + 1), max(turns) + 1)
+
+    def step(span: slice, running: Iterator[Any]) -> None:
+        if (results := next(running)) is not None and len(tiles) == 1:
+            totals.extend(results)
+        elif results is not None:
+            _write(totals, length, span, results)
+
+    for tile in itertools.chain(tiles, [None] * max(turns)):
+        if tile is None:
+            by_age.appendleft(None)
+        else:
+            own = inputs if len(tiles) == 1 else [_read(each, length, tile.span) for each in inputs]
+            by_age.appendleft((tile.span, steps(tile, *own)))
+        for started in filter(None, map(by_age.__getitem__, turns)):
+            step(*started)
     return totals
 
 

@@ -40,6 +40,12 @@ DISPATCHERS = {
 LAYER_CALL = Site(LAYER, "TransformerLayer.__call__", ("hidden_states",), via="_forward_attention")
 MAMBA_CALL = Site(f"{CORE}.ssm.mamba_layer", "MambaLayer.__call__", ("hidden_states",), via="forward")
 MOE_FORWARD = Site(MOE_LAYER, "MoELayer.forward", uses=("dispatch", "routed_experts_compute", "combine"))
+ATTENTION_CORE = Site(
+    f"{CORE}.extensions.transformer_engine",
+    "TEDotProductAttention.forward",
+    ("query", "key", "value", "attention_bias"),
+)
+RANDOM_STATES = Site(f"{CORE}.tensor_parallel.random", "_fork_rng", uses=("_get_all_rng_states", "_set_all_rng_states"))
 CHECKPOINT = Site(f"{CORE}.tensor_parallel.random", "CheckpointFunction.apply", ("run_function",), via="forward")
 FORWARD_STEP = Site(SCHEDULES, "forward_step", ("config", "current_microbatch", "vp_stage"))
 MODEL_CALL = Site(
@@ -68,6 +74,16 @@ def layers_of(model: Module) -> list[Layer]:
 
     mamba = getattr(sys.modules.get(MAMBA_CALL.module), "MambaLayer", TransformerLayer)
     return [cast(Layer, module) for module in model.modules() if isinstance(module, TransformerLayer | mamba)]
+
+
+def checkpointed_weights(layer: Layer) -> list[str]:
+    """The modules of selective recompute whose checkpoints may hold trained weights."""
+    if layer.config.recompute_granularity != "selective":
+        return []
+    core = getattr(layer.self_attention, "core_attention", None)
+    core_trains = core is not None and any(parameter.requires_grad for parameter in core.parameters())
+    without_weights = {"moe_act"} if core_trains else {"moe_act", "core_attn"}
+    return [name for name in layer.config.recompute_modules or () if name not in without_weights]
 
 
 def rotary_as_it_is() -> Callable[[], AbstractContextManager[None]]:

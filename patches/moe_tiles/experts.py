@@ -1,6 +1,16 @@
-"""The routed experts with the transport around them, as a module that runs in parts."""
+"""The routed experts with the transport around them, as a module that runs in parts.
 
-from collections.abc import Callable, Sequence
+With overlap, one tile's rows travel while another's are computed. Under `CUDA_DEVICE_MAX_CONNECTIONS=1` kernels start
+in the order of their launch, so each all-to-all is launched just before the GEMMs that it should run beside:
+
+    forward     network   dispatch k+1   combine k
+                compute   experts k
+
+    backward    network   output gradients k   input gradients k-1   dispatch k+1
+                compute   recompute k                                backward k
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_memfix.patches.common import parts, rows
+from megatron_memfix.patches.common import aliases, parts, rows
 from megatron_memfix.patches.common.gradient_sums import GradientSums, held_bytes
 from megatron_memfix.patches.common.objects import shadow
 from megatron_memfix.patches.moe_tiles.schedule import Schedule, Tile
@@ -17,6 +27,9 @@ from megatron_memfix.runtime import offload
 
 # torch.compile builds the experts' activation again for no rows and for one, while the whole EP group waits.
 FEWEST_ROWS = 2
+# Whose step comes next in a round: 0 is tile k+1, 1 is tile k, and 2 is tile k-1. Without overlap, a round is one tile.
+FORWARD_TURNS = 0, 1, 2
+BACKWARD_TURNS = 1, 2, 0, 1, 2
 
 
 class TiledExperts(parts.Parts):
@@ -29,34 +42,63 @@ class TiledExperts(parts.Parts):
         return len(self.schedule)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(rows.by_tiles(self.schedule, len(inputs[0]), self._forward_tile, inputs))
+        return tuple(self._in_turns(self._forward_steps, inputs, FORWARD_TURNS))
 
     def backward(
         self, sums: GradientSums, inputs: Sequence[Tensor], needs_grad: Sequence[bool], grads: Sequence[Tensor]
     ) -> Sequence[Tensor | None]:
         offload.make_room(self.schedule.largest_bytes + held_bytes(self.module))
-        backward_tile = partial(self._backward_tile, sums, needs_grad)
         # The tile is a recompute already, and Megatron's own refuses to run under `autograd.grad`.
         with shadow(self.module, "activation_recompute", False):
-            return rows.by_tiles(self.schedule, len(inputs[0]), backward_tile, (*grads, *inputs))
+            return *self._in_turns(partial(self._backward_steps, sums), (*grads, *inputs), BACKWARD_TURNS), None
 
-    def _forward_tile(self, tile: Tile, hidden_TD: Tensor, probs_TE: Tensor, routing_map_TE: Tensor) -> list[Tensor]:
+    def _in_turns(self, steps: Callable[..., Iterator[Any]], inputs: Sequence[Tensor], turns: Sequence[int]) -> list:
+        turns = turns if self.schedule.overlaps else [0] * len(turns)
+        return rows.in_turns(self.schedule, len(inputs[0]), steps, inputs, turns)
+
+    def _forward_steps(self, tile: Tile, hidden_TD: Tensor, probs_TE: Tensor, routing_map_TE: Tensor) -> Iterator[Any]:
         transport = self.transport(tile, routing_map_TE)
-        return [transport.start_combine(self._expert_rows(tile, transport, hidden_TD, probs_TE)).wait()]
+        dispatch = transport.start_dispatch(hidden_TD, probs_TE)
+        yield None
+        combine = transport.start_combine(self._expert_rows(tile, *dispatch.wait()), None)
+        yield None
+        yield combine.wait()[:1]
 
-    def _backward_tile(
-        self, sums: GradientSums, needs_grad: Sequence[bool], tile: Tile, grad_TD: Tensor, *inputs: Tensor
-    ) -> list[Any]:
-        leaves = rows.leaves(inputs, needs_grad)
-        transport = self.transport(tile, leaves[2])
+    def _backward_steps(
+        self,
+        sums: GradientSums,
+        tile: Tile,
+        grad_TD: Tensor,
+        hidden_TD: Tensor,
+        probs_TE: Tensor,
+        routing_map_TE: Tensor,
+    ) -> Iterator[Any]:
+        """Dispatch and combine are each other's transposes, so autograd is needed for the experts alone."""
+        transport = self.transport(tile, routing_map_TE)
+        dispatch = transport.start_dispatch(hidden_TD, probs_TE)
+        yield None
+        early = transport.start_dispatch(grad_TD, None) if self.schedule.overlaps else None
+        root, handles = self._recompute(tile, *dispatch.wait())
+        yield None
+        grads = sums.backward([root], (early or transport.start_dispatch(grad_TD, None)).wait()[:1], handles)
+        # Experts that got no rows may ignore an input, and the peers still expect its gradient.
+        grads = [
+            torch.zeros_like(handle) if grad is None else grad for grad, handle in zip(grads, handles, strict=True)
+        ]
+        yield None
+        combine = transport.start_combine(*grads)
+        del grads
+        yield None
+        yield combine.wait()
+
+    def _recompute(self, tile: Tile, *inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The two ends of the experts' graph. They hold no data, so only what backward reads stays alive."""
+        handles = [aliases.nans_like(each).requires_grad_() for each in inputs]
         with torch.enable_grad():
-            output_RD = self._expert_rows(tile, transport, *leaves[:2])
-        grad_RD, _ = transport.start_dispatch(grad_TD, None).wait()  # Dispatch is the transpose of combine.
-        return sums.backward([output_RD], [grad_RD], leaves)
+            return aliases.hollow(self._expert_rows(tile, *map(aliases.filled, handles, inputs))), handles
 
-    def _expert_rows(self, tile: Tile, transport: Transport, hidden_TD: Tensor, probs_TE: Tensor) -> Tensor:
+    def _expert_rows(self, tile: Tile, rows_RD: Tensor, probs_R: Tensor) -> Tensor:
         """Experts are called on an empty tile too, as in stock, so that every parameter gets a gradient."""
-        rows_RD, probs_R = transport.start_dispatch(hidden_TD, probs_TE).wait()
         rows_per_expert = tile.rows_per_expert
         if len(self) == 1 or len(rows_RD) >= FEWEST_ROWS:
             return self.module(rows_RD, rows_per_expert, probs_R)[0]

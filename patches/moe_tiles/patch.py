@@ -15,10 +15,11 @@ from megatron_memfix.patches.common.objects import class_name
 from megatron_memfix.patches.common.protocols import Dispatcher, MoELayer
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.patches.moe_tiles import schedule
+from megatron_memfix.patches.moe_tiles.cuts import Cuts
 from megatron_memfix.patches.moe_tiles.experts import TiledExperts
 from megatron_memfix.patches.moe_tiles.transport import AllToAll
 from megatron_memfix.patches.room import layers, micro_batch
-from megatron_memfix.patches.room.layer_shapes import is_moe
+from megatron_memfix.patches.room.layer_shapes import is_moe, layer_shape
 from megatron_memfix.rules import support
 from megatron_memfix.rules.signs import Cause
 from megatron_memfix.runtime import account, handshake
@@ -55,7 +56,7 @@ class Bypass:
 
 @dataclass
 class _Choices:
-    bounds: list[int] | None = None
+    cuts: Cuts | None = None
 
 
 def install() -> None:
@@ -107,10 +108,15 @@ def _experts(call: Call[MoELayer]) -> Any:
         shared.linear_fc2_forward()
         shared.post_forward_comm()
     routing_map_TE, choices = bypass.routing_maps.pop(), recompute.record_of(layer, _Choices)
-    tiles = schedule.agree(dispatcher, routing_map_TE, held_bytes(layer.experts), choices.bounds)
-    choices.bounds = tiles.bounds
+    shape, has_latent = layer_shape(layer.config, is_moe=True), getattr(layer.config, "moe_latent_size", None)
+    basis = choices.cuts or schedule.Wish(
+        layers.moe_tile_room(layer.config, shape, len(routing_map_TE), held_bytes(layer.experts)),
+        recomputes=not has_latent and layers.output_will_be_unread(layer),
+    )
+    tiles = schedule.agree(dispatcher, shape, routing_map_TE, basis)
+    choices.cuts = tiles.cuts
     _report(layer, tiles)
-    is_unread = layers.output_is_unread(layer) and not getattr(layer.config, "moe_latent_size", None)
+    is_unread = not has_latent and layers.output_is_unread(layer)
     experts = TiledExperts(layer.experts, tiles, partial(AllToAll, dispatcher))
     inputs = hidden.view(-1, hidden.shape[-1]), call["probs"], routing_map_TE
     output = parts.run(experts, inputs, is_unread).view(hidden.shape)
@@ -124,5 +130,7 @@ def _report(layer: MoELayer, tiles: schedule.Schedule) -> None:
     if hooks.is_on(dispatcher_leak.PATCH):
         account.count(dispatcher_leak.PATCH, 0)
         account.note(dispatcher_leak.PATCH, "not needed under moe_tiles, which leaves nothing on the dispatcher")
+    if len(tiles) > 1 and tiles.overlaps:
+        account.note(PATCH, "the experts ran beside their all-to-alls")
     if len(tiles) > 1:
         parts.remark_on_dropout(PATCH, layer.experts)

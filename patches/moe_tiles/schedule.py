@@ -1,4 +1,4 @@
-"""Cuts an MoE layer's tokens into tiles that fit on every rank of the EP group.
+"""Agrees on an MoE layer's tiles with the ranks of the EP group.
 
 Each rank counts its routed rows in a fixed number of token blocks. One exchange of those counts, and one host-device
 sync, give every all-to-all's sizes at any tile count.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_memfix.patches.common.protocols import Dispatcher
-from megatron_memfix.patches.room import layers
-from megatron_memfix.patches.room.layer_shapes import layer_shape
+from megatron_memfix.patches.moe_tiles import cuts
+from megatron_memfix.patches.moe_tiles.cuts import Cuts, Offers
 from megatron_memfix.rules import sizing
 from megatron_memfix.rules.policy import TILE_BLOCKS
+from megatron_memfix.rules.sizing import LayerShape
 from megatron_memfix.runtime.session import session
 
 
@@ -29,74 +29,88 @@ class Tile:
     """A run of this rank's tokens, and the rows that the same run brings from every rank. Either may be empty."""
 
     span: slice
+    blocks: tuple[int, int]
     sent_P: np.ndarray
     received_PL: np.ndarray
-    device_received_PBL: Tensor  # the same by block, for kernels that read their sizes on the device
+    device_received_PBL: Tensor
 
     @property
     def rows_per_expert(self) -> Tensor:
         return torch.from_numpy(self.received_PL.sum(0))
 
+    def device_received_PL(self) -> Tensor:
+        """For kernels that read their sizes on the device."""
+        first, last = self.blocks
+        return self.device_received_PBL[:, last] - self.device_received_PBL[:, first]
+
 
 @dataclass(frozen=True)
 class Schedule:
-    bounds: list[int]  # the blocks at which tiles start and end
+    shape: LayerShape
+    cuts: Cuts
     block_tokens: int
     sent_PN: np.ndarray
     received_PNL: np.ndarray
     device_received_PBL: Tensor
-    largest_bytes: int
+
+    @property
+    def overlaps(self) -> bool:
+        return self.cuts.overlaps
 
     @property
     def rows_N(self) -> np.ndarray:
         return self.received_PNL.sum((0, 2))
 
+    @property
+    def largest_bytes(self) -> int:
+        size = sizing.overlapped_rows_bytes if self.overlaps else sizing.rows_bytes
+        return int(size(self.shape, self.sent_PN.sum(0), self.rows_N).max())
+
     def __len__(self) -> int:
-        return len(self.bounds) - 1
+        return len(self.cuts.bounds) - 1
 
     def __getitem__(self, index: int) -> Tile:
-        first, last = self.bounds[index : index + 2]
+        first, last = self.cuts.bounds[index : index + 2]
         span = slice(first * self.block_tokens, last * self.block_tokens)
-        return Tile(span, self.sent_PN[:, index], self.received_PNL[:, index], self.device_received_PBL[:, first:last])
+        return Tile(span, (first, last), self.sent_PN[:, index], self.received_PNL[:, index], self.device_received_PBL)
 
     def __iter__(self) -> Iterator[Tile]:
         return map(self.__getitem__, range(len(self)))
 
 
-def agree(dispatcher: Dispatcher, routing_map_TE: Tensor, gradient_bytes: int, bounds: list[int] | None) -> Schedule:
-    """A collective. A recompute passes the forward pass's `bounds`, whatever memory is free by then."""
-    block_tokens = -(-len(routing_map_TE) // TILE_BLOCKS)
-    sent_PBL = _count_blocks(routing_map_TE, block_tokens, dispatcher.ep_size)
-    received_PBL = _exchange(dispatcher, sent_PBL)
-    parts = [sent_PBL, received_PBL]
-    if bounds is None:
-        parts.append(_offers(dispatcher, len(routing_map_TE), gradient_bytes, sent_PBL, received_PBL))
-    on_host = torch.cat([part.flatten() for part in parts]).cpu().numpy()
-    sent, received, offers = np.split(on_host, [sent_PBL.numel(), 2 * sent_PBL.numel()])
-    if bounds is None:
-        offers = offers.reshape(-1, TILE_BLOCKS + 1)
-        bounds = merge_blocks(offers[:, :-1], offers[:, -1])
-    sent_PN = np.add.reduceat(sent.reshape(sent_PBL.shape).sum(2), bounds[:-1], axis=1)
-    received_PNL = np.add.reduceat(received.reshape(sent_PBL.shape), bounds[:-1], axis=1)
-    largest_bytes = int(_bytes(dispatcher, sent_PN.sum(0), received_PNL.sum((0, 2))).max())
-    return Schedule(bounds, block_tokens, sent_PN, received_PNL, received_PBL, largest_bytes)
+@dataclass(frozen=True)
+class Wish:
+    """This rank's part in choosing the cuts."""
+
+    room: float
+    recomputes: bool
 
 
-def merge_blocks(costs_PB: np.ndarray, capacity_P: np.ndarray) -> list[int]:
-    """The bounds of the fewest runs of blocks that fit every rank's capacity. A block that does not fit runs alone."""
-    spent_PB = np.pad(costs_PB.cumsum(1), ((0, 0), (1, 0)))
-    bounds = [0]
-    while (start := bounds[-1]) < costs_PB.shape[1]:
-        fitting = (spent_PB[:, start + 1 :] - spent_PB[:, start, None] <= capacity_P[:, None]).all(0).sum()
-        bounds.append(start + max(int(fitting), 1))
-    return bounds
+def agree(dispatcher: Dispatcher, shape: LayerShape, routing_map_TE: Tensor, basis: Wish | Cuts) -> Schedule:
+    """A collective. A recompute passes the forward pass's cuts, whatever memory is free by then."""
+    ranks, tokens = dispatcher.ep_size, len(routing_map_TE)
+    block_tokens = -(-tokens // TILE_BLOCKS)
+    sent_PBL = _count_blocks(routing_map_TE, block_tokens, ranks)
+    sent_PB, received_PBL = sent_PBL.sum(2), _exchange(dispatcher, sent_PBL)
+    parts = [sent_PB, received_PBL]
+    if isinstance(basis, Wish):
+        parts.append(
+            _gather_offers(dispatcher, sent_PB, received_PBL, int(min(basis.room, 2**60)), tokens, basis.recomputes)
+        )
+    on_host = torch.cat([part.view(ranks, -1) for part in parts], 1).cpu().numpy()
+    sent, received, offered = np.split(on_host, [TILE_BLOCKS + 1, TILE_BLOCKS + 1 + received_PBL[0].numel()], 1)
+    if isinstance(basis, Wish):
+        sent_by_rank, received_by_rank, terms = np.split(offered, [TILE_BLOCKS + 1, 2 * (TILE_BLOCKS + 1)], 1)
+        basis = cuts.choose(shape, Offers(sent_by_rank, received_by_rank, *terms.T), session.settings.chunk_tokens)
+    received_PNL = np.diff(received.reshape(received_PBL.shape)[:, basis.bounds], axis=1)
+    return Schedule(shape, basis, block_tokens, np.diff(sent[:, basis.bounds]), received_PNL, received_PBL)
 
 
 def _count_blocks(routing_map_TE: Tensor, block_tokens: int, ranks: int) -> Tensor:
-    tokens, experts = routing_map_TE.shape
-    padded = F.pad(routing_map_TE, (0, 0, 0, block_tokens * TILE_BLOCKS - tokens))
-    counts_BE = padded.view(TILE_BLOCKS, block_tokens, experts).sum(1)
-    return counts_BE.view(TILE_BLOCKS, ranks, -1).transpose(0, 1).contiguous()
+    """Running totals, so that the host reads a tile's counts from its two ends. An empty block comes first."""
+    padded = F.pad(routing_map_TE, (0, 0, block_tokens, block_tokens * TILE_BLOCKS - len(routing_map_TE)))
+    totals_BPL = padded.view(TILE_BLOCKS + 1, block_tokens, ranks, -1).sum(1).cumsum(0)
+    return totals_BPL.transpose(0, 1).contiguous()
 
 
 def _exchange(dispatcher: Dispatcher, sent_PBL: Tensor) -> Tensor:
@@ -107,23 +121,12 @@ def _exchange(dispatcher: Dispatcher, sent_PBL: Tensor) -> Tensor:
     return received_PBL
 
 
-def _offers(dispatcher: Dispatcher, tokens: int, gradient_bytes: int, sent_PBL: Tensor, received_PBL: Tensor) -> Tensor:
-    """From every rank: what each block costs it, and then what it can afford at once."""
-    if chunk_tokens := session.settings.chunk_tokens:
-        block_tokens = -(-tokens // TILE_BLOCKS)
-        starts_B = torch.arange(TILE_BLOCKS, device=sent_PBL.device) * block_tokens
-        costs_B, capacity = (tokens - starts_B).clamp(0, block_tokens), chunk_tokens
-    else:
-        costs_B = _bytes(dispatcher, sent_PBL.sum((0, 2)), received_PBL.sum((0, 2)))
-        capacity = int(min(layers.moe_tile_room(dispatcher.config, tokens, gradient_bytes), 2**62))
-    offer = torch.cat([costs_B, costs_B.new_full((1,), capacity)])
+def _gather_offers(dispatcher: Dispatcher, sent_PB: Tensor, received_PBL: Tensor, *terms: int) -> Tensor:
+    """Every rank's fields of `Offers`."""
+    on_device = torch.tensor(terms).to(sent_PB.device, non_blocking=True)
+    offer = torch.cat([sent_PB.sum(0), received_PBL.sum((0, 2)), on_device])
     if dispatcher.ep_size == 1:
         return offer
     offers = offer.new_empty(dispatcher.ep_size * len(offer))
     dist.all_gather_into_tensor(offers, offer, group=dispatcher.ep_group)
     return offers
-
-
-def _bytes(dispatcher: Dispatcher, sent_rows: Any, received_rows: Any) -> Any:
-    shape = layer_shape(dispatcher.config, is_moe=True)
-    return sent_rows * sizing.sent_row_bytes(shape) + received_rows * sizing.received_row_bytes(shape)

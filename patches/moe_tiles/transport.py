@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -13,39 +13,48 @@ from megatron_memfix.patches.common.protocols import Dispatcher
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.patches.moe_tiles.schedule import Tile
 
-Result = TypeVar("Result")
+Rows = tuple[Tensor, Any]  # with their probabilities, or None if none were sent
 
 # Transformer Engine before 2.9 indexes with 32 bits.
 FUSED_ELEMENTS = 2**31
 
 
-class Pending(Generic[Result]):
+class Route(NamedTuple):
+    group: dist.ProcessGroup
+    sent: list[int]  # rows, by rank
+    received: list[int]
+
+    @property
+    def back(self) -> "Route":
+        return Route(self.group, self.received, self.sent)
+
+
+class Pending:
     """Rows on their way. It keeps the send buffers alive until `wait`, which must be called exactly once."""
 
-    def __init__(self, finish: Callable[..., Result]) -> None:
+    def __init__(self, rows: Rows, route: Route, finish: Callable[[Tensor, Any], Rows]) -> None:
         self._finish = finish
         self._transfers: list[tuple[dist.Work, Tensor]] = []
-        self._arrivals: list[Tensor] = []
+        # The probabilities go first. With one connection, a collective queued behind the rows would block the GEMMs.
+        self._arrivals = [self._send(each, route) for each in reversed(rows)]
 
-    def send(self, rows: Tensor, group: dist.ProcessGroup, received: list[int], sent: list[int]) -> None:
-        is_alone = group.size() == 1
-        self._arrivals.append(rows if is_alone else _AllToAll.apply(rows, group, received, sent, self._transfers))
-
-    def wait(self) -> Result:
+    def wait(self) -> Rows:
         while self._transfers:
             self._transfers.pop(0)[0].wait()
-        arrivals, self._arrivals = self._arrivals, []
-        return self._finish(*arrivals)
+        return self._finish(self._arrivals.pop(), self._arrivals.pop())
+
+    def _send(self, tensor: Tensor | None, route: Route) -> Any:
+        return tensor if tensor is None or route.group.size() == 1 else _AllToAll.apply(tensor, route, self._transfers)
 
 
 class Transport(Protocol):
     """For one tile. Every rank of the group makes the same calls in the same order. Both are differentiable."""
 
-    def start_dispatch(self, tokens_TD: Tensor, probs_TE: Tensor | None) -> Pending[tuple[Tensor, Any]]:
+    def start_dispatch(self, tokens_TD: Tensor, probs_TE: Tensor | None) -> Pending:
         """Gives the rows of this rank's experts in their order, and each row's probability."""
 
-    def start_combine(self, rows_RD: Tensor) -> Pending[Tensor]:
-        """Gives the sum of each token's rows. It is the transpose of dispatch, which must come first."""
+    def start_combine(self, rows_RD: Tensor, probs_R: Tensor | None) -> Pending:
+        """Gives the sum of each token's rows, and [T, E] probabilities. It is the transpose of an earlier dispatch."""
 
 
 class AllToAll:
@@ -54,65 +63,64 @@ class AllToAll:
     def __init__(self, dispatcher: Dispatcher, tile: Tile, routing_map_TE: Tensor) -> None:
         self._dispatcher, self._functions = dispatcher, importlib.import_module(mcore.DISPATCHER)
         self._routing_map_TE = routing_map_TE
-        self._sent, self._received = tile.sent_P.tolist(), tile.received_PL.sum(1).tolist()
+        self._route = route = Route(dispatcher.ep_group, tile.sent_P.tolist(), tile.received_PL.sum(1).tolist())
         config = dispatcher.config
-        rows = max(sum(self._sent), sum(self._received))
+        rows = max(sum(route.sent), sum(route.received))
         self._fused = config.moe_permute_fusion and rows * config.hidden_size < FUSED_ELEMENTS
         # Given no rows, the fused permutation returns fp32 probabilities, which peers would not expect.
-        self._fused_permute = self._fused and any(self._sent)
+        self._fused_permute = self._fused and any(route.sent)
         self._must_sort = min(tile.received_PL.shape) > 1  # Rows arrive by sender, and the experts need them by expert.
         if self._must_sort:
-            on_device = config.moe_permute_fusion
-            self._chunks_PL = tile.device_received_PBL.sum(1) if on_device else torch.tensor(tile.received_PL)
+            self._chunks_PL = tile.device_received_PL() if config.moe_permute_fusion else torch.tensor(tile.received_PL)
 
-    def start_dispatch(self, tokens_TD: Tensor, probs_TE: Tensor | None) -> Pending[tuple[Tensor, Any]]:
+    def start_dispatch(self, tokens_TD: Tensor, probs_TE: Tensor | None) -> Pending:
+        rows = sum(self._route.sent)
         with unpermute.routing_of(self._dispatcher.config):
             rows_RD, probs_R, self._row_map, *_ = self._functions.permute(
-                tokens_TD, self._routing_map_TE, probs_TE, num_out_tokens=sum(self._sent), fused=self._fused_permute
+                tokens_TD, self._routing_map_TE, probs_TE, num_out_tokens=rows, fused=self._fused_permute
             )
-        pending = Pending(self._sort_by_expert)
-        for rows in (rows_RD,) if probs_R is None else (rows_RD, probs_R):
-            pending.send(rows, self._dispatcher.ep_group, self._received, self._sent)
-        return pending
+        return Pending((rows_RD, None if probs_TE is None else probs_R), self._route, self._sort_by_expert)
 
-    def start_combine(self, rows_RD: Tensor) -> Pending[Tensor]:
+    def start_combine(self, rows_RD: Tensor, probs_R: Tensor | None) -> Pending:
+        rows: Rows = rows_RD, probs_R
         if self._must_sort:
-            order = self._dispatcher.restore_output_by_local_experts
-            rows_RD, _ = self._sort(rows_RD, None, self._chunks_PL.T, order)
-        pending = Pending(self._sum_by_token)
-        pending.send(rows_RD, self._dispatcher.ep_group, self._sent, self._received)
-        return pending
+            rows = self._sort(rows_RD, probs_R, self._chunks_PL.T, self._dispatcher.restore_output_by_local_experts)
+        return Pending(rows, self._route.back, self._sum_by_token)
 
-    def _sort_by_expert(self, rows_RD: Tensor, probs_R: Tensor | None = None) -> tuple[Tensor, Any]:
+    def _sort_by_expert(self, rows_RD: Tensor, probs_R: Tensor | None) -> Rows:
         if not self._must_sort:
             return rows_RD, probs_R
         return self._sort(rows_RD, probs_R, self._chunks_PL, self._dispatcher.sort_input_by_local_experts)
 
-    def _sort(self, rows_RD: Tensor, probs_R: Tensor | None, sizes: Tensor, order: Tensor) -> tuple[Tensor, Any]:
+    def _sort(self, rows_RD: Tensor, probs_R: Tensor | None, sizes: Tensor, order: Tensor) -> Rows:
         with unpermute.routing_of(self._dispatcher.config):
             return self._functions.sort_chunks_by_idxs(rows_RD, sizes.ravel(), order, probs=probs_R, fused=self._fused)
 
-    def _sum_by_token(self, rows_RD: Tensor) -> Tensor:
-        shape = torch.Size((len(self._routing_map_TE), rows_RD.shape[1]))
-        return self._functions.unpermute(
-            rows_RD, self._row_map, restore_shape=shape, routing_map=self._routing_map_TE, fused=self._fused_permute
+    def _sum_by_token(self, rows_RD: Tensor, probs_R: Tensor | None) -> Rows:
+        routing_map_TE = self._routing_map_TE
+        shape = torch.Size((len(routing_map_TE), rows_RD.shape[1]))
+        tokens_TD = self._functions.unpermute(
+            rows_RD, self._row_map, restore_shape=shape, routing_map=routing_map_TE, fused=self._fused_permute
         )
+        if probs_R is None:
+            return tokens_TD, None
+        # Every `permute` orders its rows by expert, and then by token.
+        return tokens_TD, probs_R.new_zeros(routing_map_TE.T.shape).masked_scatter_(routing_map_TE.T, probs_R).T
 
 
 class _AllToAll(torch.autograd.Function):
     """Megatron's own waits at once. This leaves its transfer in a list, and only its backward waits."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, group: dist.ProcessGroup, received: list[int], sent: list[int], transfers: list
-    ) -> Tensor:
-        ctx.group, ctx.received, ctx.sent = group, received, sent
+    def forward(ctx: Any, rows: Tensor, route: Route, transfers: list) -> Tensor:
+        ctx.route = group, sent, received = route
         rows, arrival = rows.contiguous(), rows.new_empty(sum(received), *rows.shape[1:])
         transfers.append((dist.all_to_all_single(arrival, rows, received, sent, group=group, async_op=True), rows))
         return arrival
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
-        arrival = grad.new_empty(sum(ctx.sent), *grad.shape[1:])
-        dist.all_to_all_single(arrival, grad.contiguous(), ctx.sent, ctx.received, group=ctx.group)
-        return arrival, None, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        group, sent, received = ctx.route.back
+        arrival = grad.new_empty(sum(received), *grad.shape[1:])
+        dist.all_to_all_single(arrival, grad.contiguous(), received, sent, group=group)
+        return arrival, None, None

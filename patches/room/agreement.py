@@ -6,6 +6,7 @@ layer also repeats its all-to-alls, so the ranks that share experts agree on how
 
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,19 +24,30 @@ def is_possible(config: Config) -> bool:
     return parallel_state.get_tensor_and_context_parallel_group().size() == size
 
 
-def agree(recomputed: int, levels: Sequence[int], with_experts: bool) -> tuple[int, list[int]]:
-    """The most that any peer asks for. Unless this rank has no peers, it is one collective and one host-device sync."""
+class Agreed(NamedTuple):
+    recomputed: int
+    levels: list[int]
+    disputed: list[int]  # the places of the layers that the same patches cannot take on every rank
+
+
+def agree(recomputed: int, levels: Sequence[int], takers: Sequence[int], with_experts: bool) -> Agreed:
+    """The most that any peer asks for. Unless this rank has no peers, it is one collective and one host-device sync.
+
+    `takers` has a code for the patches that can take each layer. A hook on one rank alone makes the codes differ.
+    """
     from megatron.core import parallel_state
 
     sharing = parallel_state.get_tensor_and_context_parallel_group()
     group = _around(sharing, parallel_state.get_expert_tensor_and_model_parallel_group()) if with_experts else sharing
     if group.size() == 1:
-        return recomputed, list(levels)
-    own = torch.tensor([recomputed, *levels]).to(torch.cuda.current_device(), non_blocking=True)
+        return Agreed(recomputed, list(levels), [])
+    own = torch.tensor([recomputed, *levels, *takers]).to(torch.cuda.current_device(), non_blocking=True)
     asked = own.new_empty(group.size() * len(own))
     dist.all_gather_into_tensor(asked, own, group=group)
-    by_rank = asked.view(group.size(), -1).cpu()
-    return int(by_rank[:, 0].max()), by_rank[_places(sharing, group), 1:].amax(0).tolist()
+    counts, all_levels, all_takers = asked.view(group.size(), -1).cpu().split([1, len(levels), len(takers)], 1)
+    disputed = (all_takers != all_takers[0]).any(0)
+    agreed_levels = all_levels[_places(sharing, group)].amax(0).masked_fill(disputed, 0)
+    return Agreed(int(counts.max()), agreed_levels.tolist(), disputed.nonzero().flatten().tolist())
 
 
 @cache

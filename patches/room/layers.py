@@ -9,7 +9,7 @@ from megatron_memfix.patches.common.hooks import BUDGET, Call
 from megatron_memfix.patches.common.protocols import Config, Layer
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.patches.room import micro_batch, unknown_layers
-from megatron_memfix.patches.room.layer_shapes import layer_shape, residual_streams
+from megatron_memfix.patches.room.layer_shapes import residual_streams
 from megatron_memfix.rules import policy, sizing
 from megatron_memfix.rules.sizing import LayerShape
 from megatron_memfix.runtime import budget, offload, out_of_memory, private
@@ -31,8 +31,9 @@ def running() -> Running | None:
     return session.state(_Layers).running
 
 
-def moe_tile_room(config: Config, tokens: int, gradient_bytes: int) -> float:
-    shape, layer = layer_shape(config, is_moe=True), running()
+def moe_tile_room(config: Config, shape: LayerShape, tokens: int, gradient_bytes: int) -> float:
+    """Kept attention outputs have left room for even routing, and give up no more for larger tiles."""
+    layer = running()
     layer_bytes = layer.layer_bytes if layer else sizing.layer_bytes(shape, tokens)
     headroom = budget.headroom() + offload.leaving_bytes()
     return policy.moe_tile_room(shape, headroom, layer_bytes, gradient_bytes, micro_batch.layers_at_once(config))
@@ -41,7 +42,17 @@ def moe_tile_room(config: Config, tokens: int, gradient_bytes: int) -> float:
 def output_is_unread(mlp: Any) -> bool:
     """Whether this is a recompute in which only sums follow the MLP, so that backward never reads its output."""
     segment = recompute.current()
-    if segment is None or not segment.recomputing or private.has_forward_hooks(mlp) or "forward" in vars(mlp):
+    return segment is not None and segment.recomputing and _ends_with(segment, mlp)
+
+
+def output_will_be_unread(mlp: Any) -> bool:
+    """In the first pass, a longer segment's last layer is not yet known."""
+    segment = recompute.current()
+    return segment is not None and micro_batch.layers_at_once(mlp.config) == 1 and _ends_with(segment, mlp)
+
+
+def _ends_with(segment: recompute.Segment, mlp: Any) -> bool:
+    if private.has_forward_hooks(mlp) or "forward" in vars(mlp):
         return False
     if (layer := segment.last_layer) is None:  # selective recompute of the MoE layer's body
         return getattr(segment.function, "__qualname__", "") == "MoELayer.forward.<locals>.custom_forward"

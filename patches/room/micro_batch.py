@@ -1,7 +1,7 @@
 """Decides, as a micro-batch reaches its first layer, which layers are recomputed and how each is tiled."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -18,7 +18,7 @@ from megatron_memfix.patches.room.layer_shapes import is_moe, layer_shape
 from megatron_memfix.rules import policy, support
 from megatron_memfix.rules.demand import Demand
 from megatron_memfix.rules.sizing import LayerShape
-from megatron_memfix.runtime import budget, offload, pinned
+from megatron_memfix.runtime import budget, offload
 from megatron_memfix.runtime.session import session
 
 RECOMPUTE = "recompute"
@@ -29,10 +29,13 @@ class Choice(NamedTuple):
     recomputed: bool = False  # although the job's flags would keep its graph
 
 
-@dataclass
-class _MicroBatch:
+@dataclass(eq=False)
+class MicroBatch:
+    """One call of a language model."""
+
     model: LanguageModel
     has_labels: bool
+    has_own_embeddings: bool  # Its caller has made them, as one with a vision tower does.
     has_backward: bool
     hidden_shape: torch.Size | None = None
     choices: dict[Layer, Choice] = field(default_factory=dict)
@@ -43,7 +46,7 @@ class _State:
     offers: dict[str, Callable[[Layer], bool]] = field(default_factory=dict)
     layers: WeakKeyDictionary[LanguageModel, list[Layer]] = field(default_factory=WeakKeyDictionary)
     takers: WeakKeyDictionary[Layer, frozenset[str]] = field(default_factory=WeakKeyDictionary)
-    running: _MicroBatch | None = None
+    running: MicroBatch | None = None
 
 
 @dataclass
@@ -61,12 +64,19 @@ def choice_for(layer: Layer, hidden: Tensor) -> Choice:
     """A recompute gets the forward pass's choice. A layer that runs outside a language model's call stays whole."""
     recorded = recompute.record_of(layer, _Recorded)
     if recorded.choice is None:
-        batch = session.state(_State).running
-        if batch is not None and batch.hidden_shape is None:
-            batch.hidden_shape, batch.choices = hidden.shape, _choose(batch, hidden)
-        planned = batch.choices.get(layer) if batch is not None and _is_as_planned(batch, hidden) else None
+        batch = running()
+        choices = {} if batch is None else _choices(batch, hidden)
+        planned = choices.get(layer) if batch is not None and _is_as_planned(batch, hidden) else None
         recorded.choice = planned or Choice(layer_shape(layer.config, is_moe(layer), layer))
     return recorded.choice
+
+
+def running() -> MicroBatch | None:
+    return session.state(_State).running
+
+
+def shapes(batch: MicroBatch, hidden: Tensor) -> dict[Layer, LayerShape]:
+    return {layer: choice.shape for layer, choice in _choices(batch, hidden).items()}
 
 
 def takes(patch: str, layer: Layer) -> bool:
@@ -87,7 +97,13 @@ def install() -> None:
     hooks.hook(BUDGET, mcore.MODEL_CALL, _call_model)
 
 
-def _is_as_planned(batch: _MicroBatch, hidden: Tensor) -> bool:
+def _choices(batch: MicroBatch, hidden: Tensor) -> dict[Layer, Choice]:
+    if batch.hidden_shape is None:
+        batch.hidden_shape, batch.choices = hidden.shape, _choose(batch, hidden)
+    return batch.choices
+
+
+def _is_as_planned(batch: MicroBatch, hidden: Tensor) -> bool:
     """Gradients that are off outside a segment show another library's checkpoint, which would not replay a choice."""
     in_foreign_checkpoint = batch.has_backward and not torch.is_grad_enabled() and recompute.current() is None
     return hidden.shape == batch.hidden_shape and not in_foreign_checkpoint
@@ -95,7 +111,10 @@ def _is_as_planned(batch: _MicroBatch, hidden: Tensor) -> bool:
 
 def _call_model(call: Call[LanguageModel]) -> Any:
     state, arguments = session.state(_State), heads.model_arguments(call)
-    batch = _MicroBatch(call.instance, arguments.get("labels") is not None, torch.is_grad_enabled())
+    has_labels, has_embeddings = (arguments.get(name) is not None for name in ("labels", "decoder_input"))
+    has_embeddings &= getattr(call.instance, "pre_process", True)
+    batch = MicroBatch(call.instance, has_labels, has_embeddings, torch.is_grad_enabled())
+    budget.refresh()
     generates = arguments.get("inference_context") or arguments.get("inference_params")
     outer, state.running = state.running, None if generates else batch
     try:
@@ -104,7 +123,7 @@ def _call_model(call: Call[LanguageModel]) -> Any:
         state.running = outer
 
 
-def _choose(batch: _MicroBatch, hidden: Tensor) -> dict[Layer, Choice]:
+def _choose(batch: MicroBatch, hidden: Tensor) -> dict[Layer, Choice]:
     state, config = session.state(_State), batch.model.config
     if is_new := batch.model not in state.layers:
         state.layers[batch.model] = mcore.layers_of(batch.model)
@@ -121,23 +140,29 @@ def _choose(batch: _MicroBatch, hidden: Tensor) -> dict[Layer, Choice]:
     for place in range(len(layers) * is_new):
         takers(place)  # This gives the report its reasons, even if the job never runs short.
     if not any(standing.would_apply(patch, config) for patch in policy.PLANNED_PATCHES):
-        return {}
+        return {layer: Choice(layer_shape(layer.config, is_moe(layer), layer)) for layer in layers}
     demand = _demand(batch, layers, hidden, takers)
     has_kept_experts = any(is_moe(layers[place]) for place in demand.kept)
     # The last layer's backward follows the head's, so its graph hardly raises the peak once its experts' rows are away.
     spares_last = has_kept_experts and getattr(batch.model, "post_process", False) and is_moe(layers[-1])
     spare = budget.card_headroom() if spares_last and standing.would_apply("moe_offload", config) else 0
-    wishes = demand.wishes(budget.headroom() + offload.leaving_bytes(), partial(_movable_bytes, config), spare)
-    recomputed, levels = agreement.agree(*wishes, with_experts=has_kept_experts and hooks.is_on(RECOMPUTE))
+    headroom = budget.headroom() + offload.leaving_bytes() + offload.spare_bytes()
+    wishes = demand.wishes(headroom, partial(_movable_bytes, config), spare)
+    # A rank with room to spare has not looked at its layers again, and goes by what it last found.
+    known = [state.takers[layer] for layer in layers]
+    codes = [sum(2**bit for bit, patch in enumerate(policy.PLANNED_PATCHES) if patch in each) for each in known]
+    agreed = agreement.agree(*wishes, codes, with_experts=has_kept_experts and hooks.is_on(RECOMPUTE))
+    for place in agreed.disputed:
+        takers(place)  # so that a dispute ends with its cause
+    recomputed = set(demand.kept[: agreed.recomputed]).difference(agreed.disputed)
+    demand = replace(demand, takers=known.__getitem__)
     return {
-        layer: Choice(
-            demand.tilings(place)[level] if level else demand.shapes[place], place in demand.kept[:recomputed]
-        )
-        for place, (layer, level) in enumerate(zip(layers, levels, strict=True))
+        layer: Choice(demand.tilings(place)[level] if level else demand.shapes[place], place in recomputed)
+        for place, (layer, level) in enumerate(zip(layers, agreed.levels, strict=True))
     }
 
 
-def _demand(batch: _MicroBatch, layers: list[Layer], hidden: Tensor, takers: Callable[[int], frozenset[str]]) -> Demand:
+def _demand(batch: MicroBatch, layers: list[Layer], hidden: Tensor, takers: Callable[[int], frozenset[str]]) -> Demand:
     config = batch.model.config
     granularity = config.recompute_granularity if batch.model.training else None
     asked = policy.layers_recomputed_as_asked(
@@ -162,4 +187,4 @@ def _demand(batch: _MicroBatch, layers: list[Layer], hidden: Tensor, takers: Cal
 
 def _movable_bytes(config: Config, inputs: float) -> float:
     offloads = standing.would_apply("checkpoint_offload", config)
-    return min(inputs * offloads + offload.staying_bytes(), pinned.pool().room_bytes())
+    return min(inputs * offloads + offload.staying_bytes(), offload.host_room_bytes())

@@ -1,6 +1,7 @@
 """Changes to a training process that a scenario needs. Each function is named in a `Run`'s `plugins`."""
 
 import itertools
+import math
 import os
 import sys
 
@@ -31,6 +32,28 @@ def delayed_copies():
     from megatron_memfix.tools.standin.streams import DelayedCopies
 
     before_training(lambda trainer: DelayedCopies().__enter__())
+
+
+def held_all_to_alls():
+    from megatron_memfix.tools.standin.collectives import HeldAllToAlls
+
+    held = HeldAllToAlls()
+    held.install()
+    wrap("megatron.core.optimizer", "ChainedOptimizer.step", lambda stock, *_: (held.check(), stock())[1])
+
+
+def one_cp_rank_runs_short_before_backward():
+    """In every other micro-batch. Its peer in the ring keeps all its outputs."""
+    from megatron_memfix.runtime import offload
+
+    passes = itertools.count()
+
+    def backward_step(stock, _, args, kwargs):
+        if int(os.environ["RANK"]) % 2 and next(passes) % 2:
+            offload.make_room(math.inf)
+        return stock(*args, **kwargs)
+
+    wrap("megatron.core.pipeline_parallel.schedules", "backward_step", backward_step)
 
 
 def lora_dropout():
@@ -105,6 +128,14 @@ def only_rank_1_is_short():
     from megatron_memfix.runtime import budget
 
     budget.headroom = lambda: 0 if os.environ["RANK"] == "1" else 1e12
+
+
+def hook_on_rank_0():
+    def watch(trainer):
+        if os.environ["RANK"] == "0":
+            trainer.unwrapped_models[0].decoder.layers[0].mlp.linear_fc2.register_forward_hook(lambda *_: None)
+
+    before_training(watch)
 
 
 def small_buckets():

@@ -19,12 +19,12 @@ TP2 = {"tensor_model_parallel_size": 2}
 MTP = {"mtp_num_layers": 1}
 SHARED_MTP = FULL | FUSED | EP2 | {"mtp_num_layers": 2, "mtp_shared_weights": True, "padding_free": False}
 
-LAYERS = "cross_entropy checkpoint_offload attention_tiles"
+LAYERS = "cross_entropy checkpoint_offload attention_cache attention_tiles"
 DENSE = f"{LAYERS} mlp_tiles"
 MOE = f"{LAYERS} moe_tiles unpermute"
 SHARED_MOE = f"{MOE} mlp_tiles"
 VISION_MOE = f"{MOE} vision"
-WHOLE_ATTENTION = MOE.replace(" attention_tiles", "")
+WHOLE_ATTENTION = MOE.replace(" attention_cache attention_tiles", "")
 UNTILED = "cross_entropy unpermute dispatcher_leak"
 KEPT = "cross_entropy unpermute moe_offload"
 ONLY_OFFLOAD = {"chunk_tokens": None, "skip": "recompute"}
@@ -52,6 +52,15 @@ def reason_holds(patch, *texts):
         assert row["state"] == "skipped" and all(text in row["reason"] for text in texts)
 
     return check
+
+
+def checkpoints_keep_their_layers_whole(patched):
+    reason_holds("recompute", "selective recompute of weights (mlp")(patched)
+    reason_holds("attention_tiles", "selective recompute inside attention (mla_up_proj")(patched)
+
+
+def experts_overlap(patched):
+    assert "beside their all-to-alls" in compare.summary(patched)["patches"]["moe_tiles"]["reason"]
 
 
 def yarn_scales(patched):
@@ -114,8 +123,23 @@ SCENARIOS = {
     "four_ranks_two_layer_segments": Scenario(
         "qwen3_moe", "text", MOE, TWO_RANK_MOE | {"expert_model_parallel_size": 4, "recompute_num_layers": 2}, ranks=4
     ),
+    "four_ranks_overlapped": Scenario(
+        "qwen3_moe",
+        "text",
+        MOE,
+        FULL | FUSED | {"expert_model_parallel_size": 4, "global_batch_size": 4},
+        ranks=4,
+        patched_only=(plugins.held_all_to_alls,),
+        check=experts_overlap,
+    ),
     "all_tokens_to_one_rank": Scenario(
-        "qwen3_moe", "text", MOE, FULL | EP2, both=(plugins.all_tokens_to_first_rank,), check=skew_is_two
+        "qwen3_moe",
+        "text",
+        MOE,
+        FULL | EP2,
+        both=(plugins.all_tokens_to_first_rank,),
+        patched_only=(plugins.held_all_to_alls,),
+        check=skew_is_two,
     ),
     "restless_budget": Scenario(
         "qwen3_moe",
@@ -129,7 +153,7 @@ SCENARIOS = {
     "default_budget": Scenario(
         "qwen3_moe",
         "text",
-        "cross_entropy moe_tiles",
+        "cross_entropy moe_tiles attention_cache",
         TWO_RANK_MOE,
         settings={"chunk_tokens": None, "gpu_gib": None},
         check=nothing_is_tiled_or_offloaded,
@@ -281,6 +305,22 @@ SCENARIOS |= {
         f"{DENSE} recompute",
         FULL | FUSED | SELECTIVE,
         both=(plugins.small_buckets,),
+        patched_only=(plugins.only_rank_1_is_short,),
+        settings=UNEQUAL,
+    ),
+    "overlapped_selective": Scenario(
+        "deepseek_v3",
+        "text",
+        "mlp_tiles moe_tiles",
+        FULL | FUSED | EP2 | SELECTIVE | {"recompute_modules": ["mlp", "moe", "mla_up_proj"]},
+        check=checkpoints_keep_their_layers_whole,
+    ),
+    "hook_on_one_tp_rank": Scenario(
+        "llama",
+        "text",
+        "mlp_tiles attention_tiles recompute",
+        SELECTIVE | SP,
+        both=(plugins.hook_on_rank_0,),
         patched_only=(plugins.only_rank_1_is_short,),
         settings=UNEQUAL,
     ),

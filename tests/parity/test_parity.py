@@ -22,7 +22,12 @@ from tests.parity.scenarios import (
 
 pytestmark = pytest.mark.slow
 
-NEWEST_SWIFT_ONLY = "dpo", "glm4_5v", *(name for name in SCENARIOS if re.search("mtp|deepseek|qwen3_5", name))
+NEWEST_SWIFT_ONLY = (
+    "dpo",
+    "glm4_5v",
+    "overlapped_selective",
+    *(name for name in SCENARIOS if re.search("mtp|deepseek|qwen3_5", name)),
+)
 EVERY_TIME = "tp2_ep2_video", "pp2", "dp2_trained_tower_fused", "tied_tp2_evaluation", "no_recompute_offload"
 EVERY_TIME += "bf16_lora", "bf16_cp2_tied_triton", "all_tokens_to_one_rank", "triton_kernels", "cp2_packing"
 EVERY_TIME += "llama_sp_packed", "one_ep_rank_is_short", "qwen3_5_sp_packed"

@@ -16,6 +16,7 @@ from tests.patches.program import DENSE, FULL_RECOMPUTE, assert_same, build, ste
 
 slow = pytest.mark.slow
 NEW = "recompute", "mlp_tiles", "attention_tiles"
+UNCACHED = set(PATCH_NAMES) - {"attention_cache"}
 SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "layernorm", "mlp"]}
 FORCED = {"gpu_gib": 0, "chunk_tokens": 16}
 GROUPED = {"heads": 8, "num_query_groups": 2, "qk_layernorm": True}
@@ -44,7 +45,7 @@ def _count_work(options, patches, chosen):
 @pytest.mark.parametrize("options", [FULL_RECOMPUTE, SELECTIVE, {}], ids=["full", "selective", "none"])
 def test_tiles_add_no_pass_through_the_core_or_the_mlp_to_stocks_full_recompute(options):
     ((stock, _),) = warm.call(_count_work, FULL_RECOMPUTE, (), {})
-    ((tiled, calls),) = warm.call(_count_work, options, PATCH_NAMES, FORCED)
+    ((tiled, calls),) = warm.call(_count_work, options, UNCACHED, FORCED)
     assert (stock[:3], tiled[:3]) == ((2, 2, 2), (2, 3, 2))
     assert calls["mlp_tiles"] and calls["attention_tiles"] and bool(calls["recompute"]) == (options != FULL_RECOMPUTE)
 
@@ -52,7 +53,7 @@ def test_tiles_add_no_pass_through_the_core_or_the_mlp_to_stocks_full_recompute(
 @slow
 @pytest.mark.parametrize("options", [FULL_RECOMPUTE, SELECTIVE, {}], ids=["full", "selective", "none"])
 def test_a_job_that_fits_is_one_tile_and_does_no_added_work(options):
-    ((stock, _),), ((patched, calls),) = (warm.call(_count_work, options, names, {}) for names in ((), PATCH_NAMES))
+    ((stock, _),), ((patched, calls),) = (warm.call(_count_work, options, names, {}) for names in ((), UNCACHED))
     assert patched == stock and [calls[name] for name in NEW] == [0, 0, 0]
 
 
@@ -106,6 +107,24 @@ def test_same_result(options, patches):
     assert warm.call(_same_result, options, patches) == [[]]
 
 
+def _frozen_first_layer():
+    model = build(moe_router_score_function="sigmoid", moe_router_enable_expert_bias=True)
+    for frozen in (model.embedding, model.decoder.layers[0]):
+        frozen.requires_grad_(False)
+    results = []
+    for patches in ((), PATCH_NAMES):
+        use(*patches, **FORCED)
+        counts = model.decoder.layers[0].mlp.router.local_tokens_per_expert.zero_()
+        results.append(step(model) | {"counts": counts.clone()})
+    assert_same(*results)
+    return results[1]["counts"].sum(), account.own().calls["recompute"]
+
+
+@slow
+def test_a_layer_without_a_backward_pass_is_not_recomputed_and_still_counts_its_tokens():
+    assert warm.call(_frozen_first_layer) == [(2 * 48, 1)]
+
+
 def _through_autograd(options):
     model = build(**GROUPED | options)
     ids = torch.randint(64, (1, 40 + 7 * dist.get_rank()))
@@ -139,7 +158,8 @@ def test_a_kept_graph_runs_its_function_once_and_holds_no_input():
 
     with torch.no_grad():
         inputs = [2 * x, 3 * y]
-        kept = KeptGraph(function, inputs)
+        kept = KeptGraph()
+        kept.run(function, inputs)
         for each in inputs:
             each.fill_(torch.nan)
     actual = torch.autograd.grad(kept.replay([2 * x, 3 * y]).square().sum(), (x, y))

@@ -12,6 +12,7 @@ import wrapt
 from megatron_memfix.rules import settings
 from megatron_memfix.rules.sizing import PAGE_BYTES
 from megatron_memfix.runtime import budget, offload, pinned
+from megatron_memfix.runtime.buffer import Buffer, side_stream
 from megatron_memfix.runtime.session import session
 
 
@@ -45,7 +46,7 @@ def _round_trips(device, rows, stall):
 @pytest.mark.parametrize("slow_stream", ["main", "side"])
 def test_bit_exact_when_one_stream_lags(slow_stream):
     def stall():
-        with torch.cuda.stream(offload.queue().side_stream) if slow_stream == "side" else contextlib.nullcontext():
+        with torch.cuda.stream(side_stream()) if slow_stream == "side" else contextlib.nullcontext():
             torch.cuda._sleep(50_000_000)
 
     assert _round_trips("cuda", 20_000, stall) > 0
@@ -55,7 +56,7 @@ def _delayed(sabotage):
     from megatron_memfix.tools.standin import streams
 
     if sabotage == "reading":
-        offload.Buffer._wait = lambda buffer: setattr(buffer, "copy_done", None)
+        Buffer._wait = lambda buffer: setattr(buffer, "copy_done", None)
     if sabotage == "starting":
         streams.Stream.wait_stream = lambda *_: None
     with streams.DelayedCopies():
@@ -99,7 +100,7 @@ def _one_forward_one_backward(in_flight, micro_batches, capacity, turn=1, fetche
         late.append(args[0][0].bytes is None)
         return stock(*args, **kwargs)
 
-    wrapt.wrap_function_wrapper(offload.Buffer, "_copy", copy)
+    wrapt.wrap_function_wrapper(Buffer, "_copy", copy)
     wrapt.wrap_function_wrapper(offload.Bundle, "unpack", unpack)
     budget.headroom = lambda: (capacity - held()) * TENSOR_BYTES
     budget.card_headroom = lambda: -math.inf  # so that what leaves is freed at once
@@ -159,7 +160,7 @@ def _pinned_after(event, spare_bytes):
     megatron_memfix.enable()
     in_use = pinned.pool().take(PAGE_BYTES)
     pinned.pool().free += pinned.pool().take(2 * PAGE_BYTES)
-    budget.spare_host_bytes, torch.cuda.memory_allocated = lambda: spare_bytes, lambda: 100
+    budget.spare_host_bytes, torch.cuda.memory_allocated = lambda reserve=0: spare_bytes, lambda: 100
     if event == "save":
         events.emit(events.Event.SAVE)
     else:

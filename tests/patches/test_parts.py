@@ -118,7 +118,10 @@ def test_a_bf16_main_grad_is_not_rounded_once_per_tile(fused):
 
 
 def _order_of_gradients(options):
+    from megatron_memfix.patches.common import parts
+
     model, orders = build(**options), []
+    parts.note_reducer(overlaps=True)
     for name, parameter in model.named_parameters():
         parameter.register_post_accumulate_grad_hook(lambda _, name=name: orders[-1].append(name))
     for chunk_tokens in (1000, 16):

@@ -153,7 +153,7 @@ def _dropout_over_tiles(options):
 @pytest.mark.parametrize("options", [{}, FULL_RECOMPUTE, FULL_RECOMPUTE | {"recompute_num_layers": 2}])
 def test_dropout_over_tiles_is_plain_autograd_over_the_same_tiles(options):
     for remarks in warm.call(_dropout_over_tiles, options, ranks=2):
-        assert remarks == ["dropout keeps its rate, but draws other masks than stock"]
+        assert "dropout keeps its rate, but draws other masks than stock" in remarks
 
 
 def _with_changed_upstream():
@@ -176,6 +176,7 @@ def test_a_changed_hook_point_makes_only_its_patches_stand_aside():
         "checkpoint_offload",
         "attention_tiles",
         "recompute",
+        "attention_cache",
         "allocator",
     ]
 

@@ -192,7 +192,7 @@ def test_ranks_that_measure_differently_agree_on_the_tiles():
 
 
 def _shapes_with_hyper_connections():
-    from megatron_memfix.patches.room.layers import layer_shape
+    from megatron_memfix.patches.room.layer_shapes import layer_shape
 
     model = build(**DENSE)
     layer = model.decoder.layers[0]

@@ -173,7 +173,7 @@ def own_mlp(model):
 
 def own_attention(model):
     for layer in model.decoder.layers:
-        _subclass(layer.self_attention)
+        _subclass(layer.self_attention.core_attention)
 
 
 FOUND = {
@@ -181,6 +181,7 @@ FOUND = {
     support.HOOKED_MODULE: hooked_modules,
     support.TRAINED_ARGUMENT: trained_rotary,
     support.UNKNOWN_LAYER: own_layer,
+    support.UNSIZED_LAYER: own_layer,
     support.UNKNOWN_MLP: own_mlp,
     support.UNKNOWN_ATTENTION: own_attention,
     support.FSDP: fsdp,
@@ -194,9 +195,9 @@ FOUND = {
     support.CASTING_HEAD: autocast,
 }
 TESTED_BELOW = support.CORE_MTP, support.UNMASKED_MTP, support.MTP_METRICS
-# In test_plain_program, test_allocator, and the parity scenario `unknown_tower`.
+# In test_plain_program, test_allocator, and the parity scenarios `unknown_tower` and `overlapped_selective`.
 TESTED_ELSEWHERE = support.TENSOR_SUBCLASS, support.MEMORY_POOL, support.NCCL_REGISTRATION, support.OTHER_ALLOCATOR
-TESTED_ELSEWHERE += (support.UNKNOWN_TOWER,)
+TESTED_ELSEWHERE += support.UNKNOWN_TOWER, support.CHECKPOINTS_IN_LAYER, support.CHECKPOINTS_IN_ATTENTION
 
 
 def test_every_rule_has_a_test():

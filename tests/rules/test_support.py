@@ -59,12 +59,16 @@ def test_the_planner_credits_no_patch_that_a_rule_stops(rule, sign):
     model = architecture.read(job.config)
     everything = standing.active(job, model)
     assert everything == {*PATCH_NAMES, *support.FEATURES}
+    condition = sign
+    while condition := condition.only_with:
+        job = job.with_flags({condition.name: condition.example})
     if sign.name in known_flags():
         job = job.with_flags({sign.name: sign.example})
     else:
         job = job.with_flags({"megatron_extra_kwargs": json.dumps({sign.option: sign.example})})
     features = {feature for feature, patch in support.FEATURES.items() if patch in rule.patches}
-    assert everything - standing.active(job, model) == {*rule.patches, *features}
+    also = {"recompute"} if rule is support.CHECKPOINTS_IN_ATTENTION else set()
+    assert everything - standing.active(job, model) == {*rule.patches, *features, *also}
 
 
 @pytest.mark.parametrize("flags", ["--fp8_format e4m3", "--fp4_format e2m1", "--use_megatron_fsdp true"])
@@ -88,8 +92,9 @@ def test_swift_3_keeps_the_logits_of_its_mtp_heads():
 
 def test_the_plan_gives_every_reason_and_only_for_parts_that_the_model_has():
     flags = "--fp8_format e4m3 --moe_expert_capacity_factor 2"
-    assert "FP8 (fp8_format): moe_tiles, recompute, attention_tiles, moe_offload, checkpoint_offload." in said(
-        moe_job(flags)
+    assert (
+        "FP8 (fp8_format): moe_tiles, recompute, attention_tiles, attention_cache, moe_offload, checkpoint_offload."
+        in said(moe_job(flags))
     )
     assert "a capacity limit (moe_expert_capacity_factor): moe_tiles." in said(moe_job(flags))
     assert "moe_tiles" not in said(job_of("Qwen3-8B", flags))

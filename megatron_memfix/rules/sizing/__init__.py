@@ -8,7 +8,15 @@ on every matrix.
 from megatron_memfix.rules.sizing.attention import attention_footprint, projection_bytes
 from megatron_memfix.rules.sizing.layer import Measurement, kept_bytes, layer_bytes
 from megatron_memfix.rules.sizing.logits import logit_bytes, loss_kind
-from megatron_memfix.rules.sizing.mlp import dense_bytes, mlp_footprint, received_row_bytes, sent_row_bytes, tile_bytes
+from megatron_memfix.rules.sizing.mlp import (
+    dense_bytes,
+    mlp_footprint,
+    overlapped_rows_bytes,
+    received_row_bytes,
+    rows_bytes,
+    sent_row_bytes,
+    tile_bytes,
+)
 from megatron_memfix.rules.sizing.shapes import WHOLE, AttentionShape, LayerShape, Tiling, runs_unfused
 from megatron_memfix.rules.sizing.tensors import Footprint, total
 
@@ -26,8 +34,10 @@ __all__ = [
     "logit_bytes",
     "loss_kind",
     "mlp_footprint",
+    "overlapped_rows_bytes",
     "projection_bytes",
     "received_row_bytes",
+    "rows_bytes",
     "runs_unfused",
     "sent_row_bytes",
     "tile_bytes",

@@ -1,6 +1,7 @@
 """The tensors of a layer's second half: a gated MLP, or a router with its shared and routed experts."""
 
 from dataclasses import replace
+from typing import Any
 
 from megatron_memfix.rules.sizing.shapes import LayerShape
 from megatron_memfix.rules.sizing.tensors import (
@@ -12,6 +13,8 @@ from megatron_memfix.rules.sizing.tensors import (
     tile_of,
     total,
 )
+
+Count = Any  # a number, or an array of them
 
 # Per token and expert. The fused permutation's row map holds two int32 values.
 ROUTER_BYTES = total(logits=FP32_BYTES, scores=FP32_BYTES, probabilities=FP32_BYTES, routing_map=MASK_BYTES, row_map=8)
@@ -73,6 +76,19 @@ def sent_row_bytes(shape: LayerShape) -> int:
     return shape.element_bytes * shape.hidden
 
 
+def rows_bytes(shape: LayerShape, sent: Count, received: Count) -> Count:
+    """What a tile takes in backward."""
+    return sent * sent_row_bytes(shape) + received * received_row_bytes(shape)
+
+
+def overlapped_rows_bytes(shape: LayerShape, sent: Count, received: Count) -> Count:
+    """Room enough for any tile that is no dearer than this one, between two such neighbours whose rows are travelling.
+
+    A neighbour holds one buffer of its sent rows and one of its received rows, which is at most a quarter of this.
+    """
+    return 2 * rows_bytes(shape, 2 * sent, received)
+
+
 def tile_bytes(shape: LayerShape, rows: int) -> int:
     """A tile in which this rank sends and receives `rows` rows."""
-    return rows * (received_row_bytes(shape) + sent_row_bytes(shape))
+    return rows_bytes(shape, rows, rows)

@@ -22,6 +22,16 @@ TERMS = {
 
 
 @dataclass(frozen=True)
+class Work:
+    """Of one rank in one micro-batch. The time is modelled, and the rest is traced."""
+
+    flops: int  # with attention's
+    attention_flops: int
+    all_to_all_bytes: int
+    step_seconds: float
+
+
+@dataclass(frozen=True)
 class Memory:
     """The worst rank's memory in GiB, and its node's."""
 
@@ -33,6 +43,7 @@ class Memory:
     moment: str  # when the peak comes
     highs: dict[str, float]  # each term's own highest size, whenever that is
     needed_gib: float  # the smallest card that would do: no idle cache, and a budget that saves what it must
+    work: Work | None = None  # from a trace on fake tensors
 
     @classmethod
     def of(
@@ -54,7 +65,8 @@ class Memory:
 
     def as_json(self) -> dict[str, Any]:
         sizes = {name: round(getattr(self, name), 3) for name in ("peak_gib", "reserved_gib", "host_gib")}
-        return sizes | {"fits": self.fits, "terms": {term: round(gib, 3) for term, gib in self.terms.items()}}
+        terms = {term: round(gib, 3) for term, gib in self.terms.items()}
+        return sizes | {"fits": self.fits, "terms": terms} | ({"work": asdict(self.work)} if self.work else {})
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ def show(result: Result, as_json: bool) -> int:
     console = Console(highlight=False, markup=False, emoji=False)
     console.print(_heading(result))
     console.print(_memory_table(result, "#" if console.options.ascii_only else "█"))
+    if (stock := result.stock.work) and (patched := result.memfix.work):
+        console.print(f"\nStep time, modelled for an H800: {patched.step_seconds / stock.step_seconds:.2f} of stock's.")
     if result.findings:
         console.print(_findings(result))
     if result.suggestions:

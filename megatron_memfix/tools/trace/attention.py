@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_memfix.rules import timing
 from megatron_memfix.tools.standin import engine
 from megatron_memfix.tools.standin.kernels.flash import backward_scratch
+from megatron_memfix.tools.trace.timeline import Timeline
 
 VISION_IMPLEMENTATION = "memfix_traced_flash"  # with "flash" in the name, transformers passes all frames at once
 
@@ -42,12 +44,18 @@ class _Flash(torch.autograd.Function):
         return *gradients, None
 
 
-def core_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Replaces the forward pass of the imitation's DotProductAttention, which has no ring."""
+def core_attention(timeline: Timeline, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Replaces the forward pass of the imitation's DotProductAttention, which has no ring. It is timed as causal."""
     from megatron.core import parallel_state
 
     ring = parallel_state.get_context_parallel_world_size()
-    return _Flash.apply(query, key, value, ring).flatten(-2)
+    pairs = timing.causal_pairs(query.shape[:-2].numel(), len(query) * ring)
+    flops = timing.attention_flops(pairs, *query.shape[-2:], value.shape[-1])
+    timeline.kernel(0, flops, is_attention=True)
+    output = _Flash.apply(query, key, value, ring)
+    if output.requires_grad:
+        output.register_hook(lambda _: timeline.kernel(0, flops * timing.ATTENTION_BACKWARD_PASSES, is_attention=True))
+    return output.flatten(-2)
 
 
 def vision_attention(
@@ -57,11 +65,11 @@ def vision_attention(
     return _Flash.apply(*(tensor.transpose(1, 2) for tensor in (query, key, value)), 1), None
 
 
-def install() -> None:
+def install(timeline: Timeline) -> None:
     from transformer_engine.pytorch import DotProductAttention
 
     if not engine.release():
-        DotProductAttention.forward = core_attention
+        DotProductAttention.forward = lambda _, *args, **kwargs: core_attention(timeline, *args[:3])
 
 
 def use_in_tower(visual: nn.Module) -> None:

@@ -65,7 +65,10 @@ def worst_rank(job: Job, model: Architecture, traces: list[Trace]) -> Memory:
     host_gib = overhead.host_gib(job, model, pinned_gib, patches)
     result = Memory.of(job, moments, host_gib, patches, worst.reserved and worst.reserved / GIB)
     fits = result.fits and not any(trace.out_of_memory for trace in traces)
-    return replace(result, fits=fits, host_gib=pinned_gib * job.gpus_per_node)  # data loaders are not traced
+    works = [trace.micro_batch for trace in traces if trace.micro_batch]
+    slowest = max(works, key=lambda work: work.step_seconds, default=None)
+    # Data loaders are not traced.
+    return replace(result, fits=fits, host_gib=pinned_gib * job.gpus_per_node, work=slowest)
 
 
 def _unforeseen(foreseen: dict[str, list[Cause]], traces: list[Trace]) -> dict[str, list[Cause]]:

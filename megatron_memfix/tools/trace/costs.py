@@ -1,23 +1,60 @@
 """What an operator costs beyond its results."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from megatron_memfix.rules import timing
 
 aten = torch.ops.aten
 
+UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _LEFT_MATRIX = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1, aten.baddbmm_: 1}
+_LOOK_UPS = {aten.embedding, aten.index_select, aten.index, aten.gather}
 
 
 def flops(op: OpOverload, args: tuple, result: Any) -> int:
-    """Of matrix products and forward convolutions. Attention's are not counted."""
+    """Of matrix products and forward convolutions."""
     if (position := _LEFT_MATRIX.get(op.overloadpacket)) is not None:
         return 2 * result.numel() * args[position].shape[-1]
     if op is aten.convolution.default:
         return 2 * result.numel() * math.prod(args[1].shape[1:])
+    if op.name() == "standin::gemm":
+        return 2 * args[0].numel() * args[1].shape[1]
+    if op.name() == "megatron_memfix::add_weight_gradient_":
+        return 2 * args[2].numel() * len(args[0])
     return 0
+
+
+def attention_flops(op: OpOverload, args: tuple) -> float:
+    """Of the stand-in's flash attention. Every sample in a trace has the full length."""
+    if not op.name().startswith("standin::flash_"):
+        return 0
+    is_forward = op.name() == "standin::flash_forward"
+    query, _, value = args[:3] if is_forward else args[1:4] if op.name() == "standin::flash_backward" else args[3][1:4]
+    (_, keys), (behind, ahead), _ = args[-3:]
+    queries = query.shape[:2].numel()
+    pairs = timing.causal_pairs(queries, keys, behind) if ahead == 0 else queries * keys
+    forward = timing.attention_flops(pairs, *query.shape[2:], value.shape[3])
+    return forward if is_forward else forward * timing.ATTENTION_BACKWARD_PASSES
+
+
+def moved_bytes(op: OpOverload, inputs: list[Tensor], result: Any) -> int:
+    """What a kernel reads from and writes to the device's memory."""
+    if op.overloadpacket in UNINITIALISED:
+        return 0
+    return 2 * tensor_bytes([result]) if op.overloadpacket in _LOOK_UPS else tensor_bytes([inputs, result])
+
+
+def tensor_bytes(trees: Iterable[Any]) -> int:
+    """An expanded tensor counts only the elements that it really has."""
+    tensors = (leaf for leaf in tree_leaves(list(trees)) if isinstance(leaf, Tensor))
+    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
 
 
 def workspace(op: OpOverload, args: tuple) -> int:

@@ -28,7 +28,7 @@ aten = torch.ops.aten
 
 REAL_HOST_BYTES = 4 * 2**20  # a larger copy from the device is hollow
 KNOWN_FLOAT_BYTES = 16 * 2**20  # nothing larger steers the program, and computing it would be slow
-_UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_COPIES = {aten.copy_.default, aten._to_copy.default}
 _OVERWRITES = {aten.copy_, aten.fill_, aten.zero_}
 
 
@@ -57,8 +57,10 @@ class _Outcome:
     results: list[Any]  # a Geometry for a new tensor, a slice for the input that it starts at, or a plain value
     structure: TreeSpec | None  # None for a lone result
     written: list[int]
-    flops: int
-    workspace: int
+    flops: int = 0
+    attention_flops: float = 0
+    moved_bytes: int = 0
+    workspace: int = 0
 
 
 class FakeDevice(TorchDispatchMode):
@@ -85,7 +87,7 @@ class FakeDevice(TorchDispatchMode):
             result = op(*args, **kwargs)
             self.rebook(args[0].untyped_storage())
             return result
-        if op is aten.copy_.default or op is aten._to_copy.default:
+        if op in _COPIES:
             if (copied := self._transfer(op, args, kwargs, on_device)) is not None:
                 return copied
         elif facts.reads_values and (result := self._read_values(call, tensors, args, kwargs)) is not NotImplemented:
@@ -128,7 +130,13 @@ class FakeDevice(TorchDispatchMode):
         for index in written:
             if twins[index].shape != tensors[index].shape:
                 raise NotImplementedError(f"{call.op} resizes its `out` argument")
-        cost = costs.flops(call.op, args, result), costs.workspace(call.op, args)
+        read = twins[1:] if twins and _ignores_contents(call.op, twins[0]) else twins
+        cost = (
+            costs.flops(call.op, args, result),
+            costs.attention_flops(call.op, args),
+            costs.moved_bytes(call.op, read, result),
+            costs.workspace(call.op, args),
+        )
         self._outcomes[call] = _Outcome(leaves, None if structure.is_leaf() else structure, written, *cost)
         return self._outcomes[call]
 
@@ -139,7 +147,7 @@ class FakeDevice(TorchDispatchMode):
             if isinstance(result, Geometry):
                 layout, result = result, self._allocate(result, device)
                 storage: Any = result.untyped_storage()
-                if call.op.overloadpacket in _UNINITIALISED:
+                if call.op.overloadpacket in costs.UNINITIALISED:
                     storage.record.value = None if layout.dtype.is_floating_point else self.values.zeros(len(storage))
                 elif inputs is not None and _worth_knowing(layout, len(storage)):
                     storage.record.value = self.values.derived(Value(len(storage), call, inputs, (index, layout)))
@@ -151,6 +159,9 @@ class FakeDevice(TorchDispatchMode):
                 held.value = self.values.derived(Value(size, call, inputs or (), written=index)) if known else None
         if outcome.flops:
             self.ledger.count("flops", outcome.flops)
+        if device == DEVICE and (all(tensor.is_meta for tensor in tensors) or call.op not in _COPIES):
+            flops = outcome.attention_flops or outcome.flops
+            self.ledger.timeline.kernel(outcome.moved_bytes, flops, is_attention=bool(outcome.attention_flops))
         if outcome.workspace and device == DEVICE:
             self.ledger.workspace(outcome.workspace, _origin())
         return results[0] if outcome.structure is None else tree_unflatten(results, outcome.structure)
@@ -189,6 +200,8 @@ class FakeDevice(TorchDispatchMode):
         """Counts the wait in a copy between host and device, and makes the copies that give real tensors."""
         in_place = op is aten.copy_.default
         source, to_device = (args[1], args[0].is_meta) if in_place else (args[0], on_device)
+        if source.is_meta != to_device:
+            self.ledger.timeline.copy(source.nbytes)
         if source.is_meta != to_device and not (any(args[2:]) or kwargs.get("non_blocking")):
             self.ledger.synchronize()
         if to_device or (record(args[0]) if in_place else source.nbytes > REAL_HOST_BYTES):
@@ -220,7 +233,7 @@ class FakeDevice(TorchDispatchMode):
         if outcome is None:
             leaves, structure = tree_flatten(call.run([self._read(tensor) for tensor in tensors], HOST))
             results = [Geometry.of(leaf.contiguous()) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            outcome = self._outcomes[call, contents] = _Outcome(results, structure, [], 0, 0)  # type: ignore[index]
+            outcome = self._outcomes[call, contents] = _Outcome(results, structure, [])  # type: ignore[index]
         return self._replay(call, outcome, tensors, DEVICE)
 
     def _read(self, tensor: Tensor) -> Tensor:

@@ -11,13 +11,15 @@ import torch
 import wrapt
 from torch import Tensor
 
+from megatron_memfix.kernels import trust
 from megatron_memfix.runtime import budget
 from megatron_memfix.tools import standin
 from megatron_memfix.tools.standin import engine, memory, streams
-from megatron_memfix.tools.trace import attention
+from megatron_memfix.tools.trace import attention, costs
 from megatron_memfix.tools.trace.calls import DEVICE, HOST
 from megatron_memfix.tools.trace.device import FakeDevice
 from megatron_memfix.tools.trace.ledger import Ledger
+from megatron_memfix.tools.trace.timeline import Timeline
 
 
 class _LedgerMeter(memory.Meter):
@@ -39,10 +41,11 @@ def install(device: FakeDevice, card_bytes: int, outside_torch_bytes: int) -> No
     ledger = device.ledger
     standin.install(str(DEVICE))
     memory.use_meter(_LedgerMeter(ledger, card_bytes))
-    attention.install()
+    attention.install(ledger.timeline)
     _keep_literal_values()
     _pin_on(device)
     _count_waits(ledger)
+    _time_events(ledger.timeline)
     _fuse_as_on_cuda(ledger)
     torch.cuda.mem_get_info = lambda device=None: (
         max(card_bytes - outside_torch_bytes - ledger.allocated, 0),
@@ -83,13 +86,32 @@ def _pin_on(device: FakeDevice) -> None:
 
     memory.mark_pinned = lambda tensor: mark_pinned(device.pin(tensor))
     torch.Tensor.pin_memory = pin_memory  # type: ignore[assignment, method-assign]
-    budget.spare_host_bytes = lambda: math.inf  # the pages belong to the job's node, not to this machine
+    budget.spare_host_bytes = lambda reserve=0: math.inf  # The pages belong to the job's node, not to this machine.
 
 
 def _count_waits(ledger: Ledger) -> None:
     """The stand-in's streams all wait through an event."""
     streams.Event.synchronize = lambda event: ledger.synchronize()  # type: ignore[assignment, method-assign]
     torch.cuda.synchronize = lambda device=None: ledger.synchronize()
+
+
+def _time_events(timeline: Timeline) -> None:
+    def record(stock: Callable[..., None], event: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        stock(*args, **kwargs)
+        event.time = timeline.reached(event.stream)
+
+    def wait(event: Any, stream: streams.Stream | None = None) -> None:
+        timeline.wait_for(getattr(event, "time", 0), stream)
+
+    wrapt.wrap_function_wrapper(streams.Event, "record", record)
+    streams.Event.wait = wait  # type: ignore[assignment, method-assign]
+
+
+def _as_one_kernel(timeline: Timeline, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    with timeline.fused():
+        result = function(*args, **kwargs)
+    timeline.kernel(costs.tensor_bytes([args, kwargs, result]))
+    return result
 
 
 def _fuse_as_on_cuda(ledger: Ledger) -> None:
@@ -108,7 +130,7 @@ def _fuse_as_on_cuda(ledger: Ledger) -> None:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             with ledger.kernel():
-                result = function(*args, **kwargs)
+                result = _as_one_kernel(ledger.timeline, function, args, kwargs)
             if f"{function.__module__}.{function.__name__}".endswith("fused_cross_entropy.calculate_gradients"):
                 # The compiled kernel edits a copy of the fp32 softmax: 10 bytes a logit in all, where eager takes 6.
                 ledger.workspace(args[0].nbytes, function.__module__)
@@ -123,5 +145,10 @@ def _fuse_as_on_cuda(ledger: Ledger) -> None:
     clipping = "megatron.core.optimizer.clip_grads"
     if not engine.release():
         wrapt.register_post_import_hook(lambda module: setattr(module, "multi_tensor_applier", fused_norm), clipping)
+    wrapt.wrap_function_wrapper(
+        trust.Kernel,
+        "__call__",
+        lambda reference, _, *arguments: _as_one_kernel(ledger.timeline, reference, *arguments),
+    )
     torch.nn.functional.dropout = fused_dropout
     torch.compile = compiled  # type: ignore[assignment]

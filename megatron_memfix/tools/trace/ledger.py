@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from megatron_memfix.tools.trace.timeline import Timeline
+
 ALLOCATION_BYTES = 512  # CUDA's caching allocator rounds every request up to this
 
 
@@ -35,13 +37,13 @@ class Peak:
 class Ledger:
     """`position()` names the moment of the step that is running, and the term that its allocations belong to."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline = timeline
         self.position: Callable[[], tuple[str, str]] = lambda: ("start-up", "weights")
         self.live: set[Block] = set()
         self.peaks: dict[str, Peak] = {}
         self.counts: Counter[tuple[str, str]] = Counter()  # by what was counted, and the term
         self.allocated = self.high = 0  # `high` is max_memory_allocated, which the program may reset
-        self.repeats = 1  # how many times the work that is running counts
         self.pinned = self.most_pinned = 0
         self._clock = self._kernel_depth = 0
 
@@ -71,12 +73,13 @@ class Ledger:
         self.most_pinned = max(self.most_pinned, self.pinned)
 
     def count(self, what: str, amount: int = 1) -> None:
-        self.counts[what, self.position()[1]] += amount * self.repeats
+        self.counts[what, self.position()[1]] += amount * self.timeline.repeats
 
     def synchronize(self) -> None:
         """Count a point where the host waits for the device."""
         if not self._kernel_depth:
             self.count("syncs")
+            self.timeline.synchronize()
 
     @contextlib.contextmanager
     def kernel(self) -> Iterator[None]:

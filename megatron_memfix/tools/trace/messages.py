@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.plan.result import Work
 
 # "cpu" computes for real on the stand-in, which is how the tests check the other two.
 Device = Literal["fake", "cuda", "cpu"]
@@ -57,6 +58,7 @@ class Trace:
     host: int  # pinned by this rank
     tensors: list[Tensors] = field(default_factory=list)  # at the peak, largest first
     work: dict[str, dict[str, int]] = field(default_factory=dict)  # in the last step: by what was counted, then term
+    micro_batch: Work | None = None  # on the fake device only
     patches: dict[str, dict] = field(default_factory=dict)  # as in memfix.json
     dropout_restored: bool = False
     out_of_memory: bool = False  # this and the rest come from a real card only

@@ -16,17 +16,21 @@ from megatron_memfix.rules.errors import InputError
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools import standin
 from megatron_memfix.tools.plan import overhead
-from megatron_memfix.tools.standin import memory
+from megatron_memfix.tools.standin import memory, streams
 from megatron_memfix.tools.trace import attention, fake_card, tiles, training
 from megatron_memfix.tools.trace.device import FakeDevice
 from megatron_memfix.tools.trace.labels import Labels, relabel
 from megatron_memfix.tools.trace.ledger import Ledger
 from megatron_memfix.tools.trace.messages import Request, Tensors, Trace
+from megatron_memfix.tools.trace.timeline import Timeline
 
 
 class Traced:
     def __init__(self, request: Request) -> None:
-        self.ledger, self.labels = Ledger(), Labels()
+        # swift sets one connection unless the job sets more.
+        self.timeline = Timeline(streams.current_stream, request.job.env.get("CUDA_DEVICE_MAX_CONNECTIONS", "1") == "1")
+        self.ledger, self.labels = Ledger(self.timeline), Labels()
+        self.micro_batches = 1
         self.ledger.position = self.labels.position
         self.mode = FakeDevice(self.ledger)
         self.count = self.ledger.count
@@ -39,7 +43,8 @@ class Traced:
     def follow(self, trainer: Any) -> None:
         for tensor, term in training.static_tensors(trainer):
             relabel(tensor, term)
-        tiles.abridge(self.ledger)
+        tiles.abridge(self.timeline)
+        self._time_micro_batches(trainer)
         for model in trainer.unwrapped_models:
             self.labels.follow(model, self.ledger.live.__contains__)
             if getattr(model, "visual", None) is not None:
@@ -59,11 +64,20 @@ class Traced:
 
         trainer.optimizer.step, trainer.get_batch = fused_step, labelled_batch
 
+    def _time_micro_batches(self, trainer: Any) -> None:
+        """Not the optimizer, nor the transfers between pipeline stages."""
+        from megatron.core.pipeline_parallel import schedules
+
+        self.micro_batches = trainer.args.num_microbatches
+        for name in ("forward_step", "backward_step"):
+            setattr(schedules, name, self.timeline.running()(getattr(schedules, name)))
+
     def pixels(self, expanded: Tensor) -> Tensor:
         return self.mode.hollow(expanded)
 
     def step(self) -> contextlib.AbstractContextManager[None]:
         self.ledger.counts.clear()
+        self.timeline.restart()
         return self.labels.during("forward", "other")
 
     def result(self) -> Trace:
@@ -80,7 +94,8 @@ class Traced:
         work: dict[str, dict[str, int]] = {}
         for (what, term), amount in ledger.counts.items():
             work.setdefault(what, {})[term] = amount
-        return Trace(moments, ledger.most_pinned, sorted(tensors, key=lambda t: (-t.size, t.origin, t.shape)), work)
+        tensors.sort(key=lambda each: (-each.size, each.origin, each.shape))
+        return Trace(moments, ledger.most_pinned, tensors, work, self.timeline.work(self.micro_batches))
 
 
 class Measured:
@@ -94,6 +109,7 @@ class Measured:
             memory.use_meter(self.mode)
         elif not torch.cuda.is_available():
             raise InputError("--device cuda needs a GPU, and torch finds none. Leave it out to trace on fake tensors.")
+        self.timeline = Timeline(lambda: None, has_one_connection=True)  # It never runs.
         self.trainer: Any = None
         self.seconds: float | None = None
 

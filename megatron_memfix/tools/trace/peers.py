@@ -16,22 +16,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-Group = dist.ProcessGroup | None
+from megatron_memfix.tools.trace.network import Group, Network, Transfer
 
-
-class Done:
-    """The handle of a collective that has finished."""
-
-    def wait(self, timeout: Any = None) -> bool:
-        return True
-
-    def is_completed(self) -> bool:
-        return True
+SUM = dist.ReduceOp.SUM
 
 
 @dataclass
 class P2POp:
-    op: Callable[..., Done]
+    op: Callable[..., Transfer]
     tensor: Tensor
     peer: int | None = None
     group: Group = None
@@ -41,34 +33,42 @@ class P2POp:
 class Peers:
     """Each public method replaces the function of that name in `torch.distributed`."""
 
-    def __init__(self, count: Callable[[str, int], None]) -> None:
-        self._count = count
+    def __init__(self, count: Callable[[str, int], None], network: Network) -> None:
+        self._count, self._network = count, network
         self.stage_input_shape: tuple[int, ...] = ()  # what the neighbouring pipeline stages send
 
-    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Group = None, **_: Any) -> Done:
-        if op == dist.ReduceOp.SUM and not tensor.is_floating_point() and tensor.dtype != torch.bool:
+    def all_reduce(self, tensor: Tensor, op: Any = SUM, group: Group = None, async_op: bool = False) -> Transfer:
+        if op == SUM and not tensor.is_floating_point() and tensor.dtype != torch.bool:
             tensor.mul_(dist.get_world_size(group))
-        return Done()
+        return self._network.ring(2 * tensor.nbytes, group, async_op)
 
-    def all_gather_into_tensor(self, output_tensor: Tensor, input_tensor: Tensor, *args: Any, **_: Any) -> Done:
+    def all_gather_into_tensor(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Group = None, async_op: bool = False
+    ) -> Transfer:
         _repeat(input_tensor, output_tensor)
-        return Done()
+        return self._network.ring(output_tensor.nbytes, group, async_op)
 
-    def all_gather(self, tensor_list: list[Tensor], tensor: Tensor, *args: Any, **_: Any) -> Done:
+    def all_gather(
+        self, tensor_list: list[Tensor], tensor: Tensor, group: Group = None, async_op: bool = False
+    ) -> Transfer:
         for output in tensor_list:
             _repeat(tensor, output)
-        return Done()
+        return self._network.ring(sum(each.nbytes for each in tensor_list), group, async_op)
 
     def all_gather_object(self, object_list: list[Any], obj: Any, *args: Any, **_: Any) -> None:
         object_list[:] = [copy.deepcopy(obj) for _ in object_list]
 
-    def reduce_scatter_tensor(self, output: Tensor, input: Tensor, *args: Any, **_: Any) -> Done:
+    def reduce_scatter_tensor(
+        self, output: Tensor, input: Tensor, op: Any = SUM, group: Group = None, async_op: bool = False
+    ) -> Transfer:
         _repeat(input, output)
-        return Done()
+        return self._network.ring(input.nbytes, group, async_op)
 
-    def reduce_scatter(self, output: Tensor, input_list: list[Tensor], *args: Any, **_: Any) -> Done:
+    def reduce_scatter(
+        self, output: Tensor, input_list: list[Tensor], op: Any = SUM, group: Group = None, async_op: bool = False
+    ) -> Transfer:
         _repeat(input_list[0], output)
-        return Done()
+        return self._network.ring(sum(each.nbytes for each in input_list), group, async_op)
 
     def all_to_all_single(
         self,
@@ -78,43 +78,48 @@ class Peers:
         input_split_sizes: Any = None,
         group: Group = None,
         async_op: bool = False,
-    ) -> Done:
+    ) -> Transfer:
         for tensor, sizes in ((output, output_split_sizes), (input, input_split_sizes)):
             if sizes is not None and sum(sizes) != len(tensor):
                 raise RuntimeError(f"all_to_all_single: the splits sum to {sum(sizes)}, not to {len(tensor)} rows")
         self._count("all-to-all bytes", input.nbytes)
         self._count("all-to-alls", 1)
-        if input_split_sizes is None:
-            input = input.chunk(dist.get_world_size(group))[dist.get_rank(group)]
-        _repeat(input, output)
-        return Done()
+        is_even = input_split_sizes is None
+        _repeat(input.chunk(dist.get_world_size(group))[dist.get_rank(group)] if is_even else input, output)
+        return self._network.all_to_all(input.nbytes, output.nbytes, group, async_op)
 
-    def broadcast(self, tensor: Tensor, src: int | None = None, *args: Any, **_: Any) -> Done:
+    def broadcast(self, tensor: Tensor, src: int | None = None, *args: Any, **_: Any) -> Transfer:
         if tensor.is_floating_point() and src not in (None, dist.get_rank()):
             tensor.detach().zero_()
-        return Done()
+        return self._network.nothing()
 
-    def irecv(self, tensor: Tensor, *args: Any, **_: Any) -> Done:
+    def irecv(self, tensor: Tensor, *args: Any, **_: Any) -> Transfer:
         if tensor.is_floating_point():
             tensor.detach().normal_()
         else:  # a stage announces each tensor's shape first
             tensor.copy_(torch.tensor(self.stage_input_shape))
-        return Done()
+        return self._network.nothing()
 
-    def batch_isend_irecv(self, p2p_op_list: list[P2POp]) -> list[Done]:
-        return [request.op(request.tensor) for request in p2p_op_list]
+    def batch_isend_irecv(self, p2p_op_list: list[P2POp]) -> list[Transfer]:
+        return [request.op(request.tensor, request.peer) for request in p2p_op_list]
 
-    def isend(self, *args: Any, **_: Any) -> Done:
-        return Done()
+    def isend(self, tensor: Tensor, dst: int | None = None, *args: Any, **_: Any) -> Transfer:
+        """It also stands for the matching receive, which has the link's other direction."""
+        return self._network.send(tensor.nbytes, dist.get_rank() if dst is None else dst)
 
-    reduce = barrier = send = broadcast_object_list = isend
+    def barrier(self, *args: Any, **_: Any) -> Transfer:
+        return self._network.nothing()
+
+    reduce = send = broadcast_object_list = barrier
     recv = irecv
     _all_gather_base = all_gather_single = all_gather_into_tensor
     _reduce_scatter_base = reduce_scatter_single = reduce_scatter_tensor
 
     @contextlib.contextmanager
-    def _coalescing_manager(self, *args: Any, **_: Any) -> Iterator[Done]:
-        yield Done()
+    def _coalescing_manager(self, *args: Any, **_: Any) -> Iterator[Transfer]:
+        """Megatron's DDP reduces gradients and gathers weights in here, once per step and not per micro-batch."""
+        with self._network.timeline.running(False):
+            yield self._network.nothing()
 
     def install(self) -> None:
         """Call it before Megatron is imported, which binds some of these functions by value."""

@@ -14,6 +14,7 @@ import megatron_memfix
 from megatron_memfix.tools.trace import peers, routing, sample, training
 from megatron_memfix.tools.trace.messages import Request, Trace
 from megatron_memfix.tools.trace.meters import Measured, Traced
+from megatron_memfix.tools.trace.network import Network
 
 Progress = Callable[[str, float], None]
 STEPS = 2
@@ -23,7 +24,7 @@ BUILT = 0.25  # of the progress bar
 def run(request: Request, folder: Path, progress: Progress) -> Trace:
     """Changes torch for good, so it needs a process of its own."""
     meter = Traced(request) if request.device == "fake" else Measured(request)
-    others = peers.Peers(meter.count)
+    others = peers.Peers(meter.count, Network(meter.timeline, request.job.gpus_per_node))
     others.install()
     peers.join(request.rank, request.job.gpus)
     if request.patched:

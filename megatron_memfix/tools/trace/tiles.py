@@ -1,7 +1,7 @@
-"""Runs three of a module's tiles in place of hundreds, on the fake device only.
+"""Runs three or four of a module's tiles in place of hundreds, on the fake device only.
 
 The imposed routing is even along the sequence and a tile leaves nothing behind, so the largest tile reaches the peak
-of them all. Its work is counted once for each tile that it stands for.
+of them all. It counts once for each tile that it stands for. Overlapped tiles need two before it, to fill their rounds.
 """
 
 from collections.abc import Iterator
@@ -9,17 +9,17 @@ from typing import Any
 
 from megatron_memfix.patches.common.token_tiles import EvenCuts
 from megatron_memfix.patches.moe_tiles.schedule import Schedule
-from megatron_memfix.tools.trace.ledger import Ledger
+from megatron_memfix.tools.trace.timeline import Timeline
 
 
-def abridge(ledger: Ledger) -> None:
+def abridge(timeline: Timeline) -> None:
     def some_tiles(tiles: Schedule | EvenCuts) -> Iterator[Any]:
-        yield tiles[0]
-        if len(tiles) > 2:
-            ledger.repeats = len(tiles) - 2
-            yield tiles[1 + (int(tiles.rows_N[1:-1].argmax()) if isinstance(tiles, Schedule) else 0)]
-            ledger.repeats = 1
-        if len(tiles) > 1:
-            yield tiles[len(tiles) - 1]
+        count, first = len(tiles), 2 if getattr(tiles, "overlaps", False) else 1
+        yield from map(tiles.__getitem__, range(min(first, count - 1)))
+        if count > first + 1:
+            timeline.repeats = count - first - 1
+            yield tiles[first + (int(tiles.rows_N[first:-1].argmax()) if isinstance(tiles, Schedule) else 0)]
+            timeline.repeats = 1
+        yield tiles[count - 1]
 
     Schedule.__iter__ = EvenCuts.__iter__ = some_tiles  # type: ignore[method-assign]

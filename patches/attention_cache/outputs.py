@@ -1,0 +1,65 @@
+"""The outputs that one micro-batch has kept, and the ranks' agreement on which of them to use."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_memfix.patches.common.kept_graph import KeptGraph
+from megatron_memfix.runtime import offload
+
+
+class Output:
+    """One call of an attention core. Its segment holds it from the first pass to the recompute."""
+
+    def __init__(self, batch: "Outputs", spare: offload.Spare) -> None:
+        self.batch, self.spare, self._graph = batch, spare, KeptGraph(spare)
+        self._random_states: Any = None
+        batch.outputs.append(weakref.ref(self))
+
+    def run(self, core: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        from megatron.core.tensor_parallel import random
+
+        output = self._graph.run(core, inputs)
+        self._random_states = random._get_all_rng_states()
+        return output
+
+    def replay(self, inputs: Sequence[Tensor]) -> Tensor | None:
+        """None if the output has been dropped, here or on a rank that shares the ring."""
+        from megatron.core.tensor_parallel import random
+
+        self.batch.agree()
+        if self.spare.is_dropped:
+            return None
+        # cuDNN's attention advances the generator even without dropout, and later dropout must draw what it drew.
+        random._set_all_rng_states(*self._random_states)
+        return self._graph.replay(inputs)
+
+
+class Outputs:
+    """In the order of the forward pass, which is the same on every rank of the `ring`."""
+
+    def __init__(self, ring: dist.ProcessGroup | None) -> None:
+        self._ring = ring
+        self.outputs: list[weakref.ref[Output]] = []
+
+    def agree(self) -> None:
+        """Under CP, the first call is one collective and one host-device sync.
+
+        The first recomputed layer has made its room by then, and backward only frees more, so no later drop is needed.
+        """
+        ring, self._ring = self._ring, None
+        if ring is None:
+            return
+        outputs = [reference() for reference in self.outputs]
+        kept = torch.tensor([output is not None and not output.spare.is_dropped for output in outputs], dtype=torch.int)
+        kept = kept.to(torch.cuda.current_device(), non_blocking=True)
+        dist.all_reduce(kept, dist.ReduceOp.MIN, group=ring)
+        for output, is_kept in zip(outputs, kept.tolist(), strict=True):
+            if output is not None and is_kept:
+                output.spare.may_drop = False
+            elif output is not None:
+                output.spare.drop()

@@ -1,0 +1,131 @@
+"""Chooses the calls of the attention core whose outputs are kept, and the room that they must leave free."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from megatron_memfix.patches.attention_cache.outputs import Output, Outputs
+from megatron_memfix.patches.common import hooks, parts, recompute, standing
+from megatron_memfix.patches.common.gradient_sums import held_bytes
+from megatron_memfix.patches.common.hooks import Call
+from megatron_memfix.patches.common.objects import class_name
+from megatron_memfix.patches.common.protocols import Config, Layer
+from megatron_memfix.patches.hosts import mcore
+from megatron_memfix.patches.room import agreement, heads, micro_batch
+from megatron_memfix.patches.room.micro_batch import MicroBatch
+from megatron_memfix.rules import policy, sizing, support, timing
+from megatron_memfix.rules.signs import Cause
+from megatron_memfix.rules.sizing import LayerShape
+from megatron_memfix.runtime import account, offload
+from megatron_memfix.runtime.session import session
+
+PATCH = "attention_cache"
+INPUTS = "query", "key", "value"
+
+
+@dataclass
+class _State:
+    outputs: WeakKeyDictionary[MicroBatch, Outputs | None] = field(default_factory=WeakKeyDictionary)
+    gradient_bytes: WeakKeyDictionary[Layer, int] = field(default_factory=WeakKeyDictionary)
+
+
+@dataclass
+class _Recorded:
+    output: Output | None = None
+
+
+def install() -> None:
+    hooks.require(PATCH, *offload.NEEDS)
+    mcore.follow_recompute(PATCH)
+    mcore.watch_for_fsdp(PATCH)
+    hooks.hook(PATCH, mcore.MODEL_CALL, None)
+    hooks.hook(PATCH, mcore.RANDOM_STATES, None)
+    hooks.hook(PATCH, mcore.LAYER_CALL, _call_layer)
+    hooks.hook(PATCH, mcore.ATTENTION_CORE, _call_core)
+
+
+def _call_layer(call: Call[Layer]) -> Any:
+    batch, outputs = micro_batch.running(), session.state(_State).outputs
+    if batch is not None and batch.has_backward and batch not in outputs:
+        outputs[batch] = _start(batch, call["hidden_states"])
+    return call()
+
+
+def _start(batch: MicroBatch, hidden: Tensor) -> Outputs | None:
+    from megatron.core import parallel_state
+
+    config, shapes = batch.model.config, micro_batch.shapes(batch, hidden)
+    if not standing.applies(PATCH, config, *_causes(config, shapes)):
+        return None
+    offload.keep_clear_of_spares(_working_room(batch, hidden, shapes))
+    return Outputs(parallel_state.get_context_parallel_group() if config.context_parallel_size > 1 else None)
+
+
+def _causes(config: Config, shapes: dict[Layer, LayerShape]) -> Iterator[Cause]:
+    if config.context_parallel_size > 1 and not agreement.is_possible(config):
+        yield support.OWN_PROCESS_GROUPS.found()
+    for layer, shape in shapes.items():
+        core = getattr(getattr(layer, "self_attention", None), "core_attention", None)
+        if not shape.known:
+            yield support.UNSIZED_LAYER.found(type(layer).__name__)
+        elif core is not None and class_name(core) != mcore.FUSED_ATTENTION_CORE:
+            yield support.UNKNOWN_ATTENTION.found(type(core).__name__)
+
+
+def _working_room(batch: MicroBatch, hidden: Tensor, shapes: dict[Layer, LayerShape]) -> float:
+    """Stock may need all the room that kept outputs take, so this errs higher than the budget's own estimates."""
+    config, samples = batch.model.config, hidden.shape[1]
+    if batch.has_own_embeddings and config.pipeline_model_parallel_size > 1:
+        return math.inf  # A later micro-batch's tower would run beside the outputs, and its need may be unknown.
+    tokens, gradient_bytes = len(hidden) * samples, session.state(_State).gradient_bytes
+    needs = [heads.expected_room(batch.model, hidden, batch.has_labels) * (1 if batch.has_labels else 2)]
+    for shape, layer in {shape: layer for layer, shape in shapes.items()}.items():
+        if layer not in gradient_bytes:
+            gradient_bytes[layer] = held_bytes(layer)
+        is_tiled = micro_batch.takes("moe_tiles", layer)
+        layer_bytes = sizing.layer_bytes(shape, tokens, samples) + gradient_bytes[layer]
+        rows = policy.rows_beside_kept_outputs(shape, tokens, config.expert_model_parallel_size, is_tiled)
+        needs.append(micro_batch.layers_at_once(config) * (layer_bytes + sizing.tile_bytes(shape, rows)))
+    return max(needs)
+
+
+def _call_core(call: Call[nn.Module]) -> Any:
+    segment = recompute.current()
+    if segment is None or segment.parent is not None:
+        return call()
+    recorded, inputs = recompute.record_of(call.instance, _Recorded), [call[name] for name in INPUTS]
+    if segment.recomputing:
+        output, recorded.output = recorded.output, None
+        replayed = None if output is None else output.replay(inputs)
+        if replayed is None:
+            return call()
+        account.count(PATCH)
+        return replayed
+    batch = micro_batch.running()
+    outputs = None if batch is None else session.state(_State).outputs.get(batch)
+    if outputs is None or any(parts.graph_causes({"attention_bias": call.get("attention_bias")})):
+        return call()
+    spare = offload.Spare(PATCH, owns_its_bytes=segment.holds_layers)
+    recorded.output = Output(outputs, spare)
+    result = recorded.output.run(lambda *heads: call(**dict(zip(INPUTS, heads, strict=True))), inputs)
+    is_forced = session.settings.chunk_tokens is not None
+    spare.offer(may_leave=is_forced or timing.host_copy_pays(_least_flops(call), spare.size))
+    return result
+
+
+def _least_flops(call: Call[Any]) -> float:
+    """From the shapes alone, since the lengths of packed samples are on the device."""
+    core, query, packing = call.instance, call["query"], call.get("packed_seq_params")
+    ranks, queries = core.config.context_parallel_size, query.shape[:-2].numel()
+    window = (getattr(core, "window_size", None) or (-1,))[0]
+    if packing is None or packing.cu_seqlens_q is None:
+        pairs = timing.causal_pairs(queries, len(query) * ranks, window)
+    else:
+        pairs = timing.causal_pairs(queries, queries * ranks / (len(packing.cu_seqlens_q) - 1), window)
+        if isinstance(longest := packing.max_seqlen_q, int) and longest:
+            pairs = max(pairs, timing.causal_pairs(longest / ranks, longest, window))
+    return timing.attention_flops(pairs, query.shape[-2], query.shape[-1], call["value"].shape[-1])

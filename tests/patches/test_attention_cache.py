@@ -1,0 +1,111 @@
+"""`attention_cache` in a plain program: the passes that it spares, and the room that it takes and gives up."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+import wrapt
+
+from megatron_memfix.patches import PATCH_NAMES
+from megatron_memfix.rules import policy
+from megatron_memfix.rules.sizing import GIB, PAGE_BYTES
+from megatron_memfix.runtime import account, offload, pinned
+from tests.parity import warm
+from tests.patches.program import DENSE, FULL_RECOMPUTE, assert_same, build, step, use
+
+pytestmark = pytest.mark.slow
+LAYERS = 4
+CACHE = "attention_cache"
+FORCED = {"gpu_gib": 0, "chunk_tokens": 16}
+SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]}
+
+
+def _passes(options, patches, chosen):
+    """Through the attention kernel's forward, in layers, and the pages of host memory that were used."""
+    from megatron_memfix.tools.standin.extension import attention
+    from megatron_memfix.tools.standin.streams import DelayedCopies
+
+    model, heads = build(layers=LAYERS, heads=4, **DENSE | options), Counter()
+    use()
+    expected = step(model)
+    kernel = attention.flash_forward
+    attention.flash_forward = lambda query, *rest: (heads.update(all=query.shape[2]), kernel(query, *rest))[1]
+    use(*patches, **chosen)
+    with DelayedCopies():
+        assert_same(step(model), expected)
+    assert not offload.queue().spares and len(pinned.pool().free) * PAGE_BYTES == pinned.pool().pinned_bytes
+    return heads["all"] / 4, pinned.pool().most_bytes // PAGE_BYTES
+
+
+@pytest.mark.parametrize(
+    ("options", "patches", "chosen", "passes", "pages"),
+    [
+        (FULL_RECOMPUTE, (), {}, 8, 0),
+        (FULL_RECOMPUTE, PATCH_NAMES, {}, 4, 0),
+        (FULL_RECOMPUTE | {"recompute_num_layers": 2}, PATCH_NAMES, {}, 4, 0),
+        (SELECTIVE, PATCH_NAMES, {}, 4, 0),
+        (FULL_RECOMPUTE, (CACHE,), FORCED, 4, 8),  # an output and its log-sum-exp per layer
+        (FULL_RECOMPUTE, (CACHE,), FORCED | {"host_gib": 4 * PAGE_BYTES / GIB}, 6, 4),
+        (FULL_RECOMPUTE, (CACHE,), {"gpu_gib": 0}, 8, 0),  # So short a sample is quicker to compute than to copy.
+        (FULL_RECOMPUTE, (CACHE, "checkpoint_offload"), FORCED | {"host_gib": 4 * PAGE_BYTES / GIB}, 8, 4),
+        ({}, (CACHE, "recompute"), FORCED, 4, 8),
+        (FULL_RECOMPUTE, (CACHE, "attention_tiles"), FORCED, 4, 32),
+    ],
+    ids=[
+        *("stock", "on the device", "longer segments", "selective", "on the host", "some on the host", "dropped"),
+        *("layer inputs come first", "recomputed by the plugin", "groups of heads"),
+    ],
+)
+def test_same_result_from_fewer_passes(options, patches, chosen, passes, pages):
+    assert warm.call(_passes, options, patches, chosen) == [(passes, pages)]
+
+
+def _with_a_core_that_draws():
+    from transformer_engine.pytorch import DotProductAttention
+
+    def drawing(stock, core, args, kwargs):
+        torch.rand(1)  # as cuDNN's attention does, even without dropout
+        return stock(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(DotProductAttention, "forward", drawing)
+    model = build(hidden_dropout=0.3, **DENSE | FULL_RECOMPUTE)
+    use()
+    expected = step(model)
+    use(CACHE)
+    assert_same(step(model), expected)
+    return account.own().calls[CACHE]
+
+
+def test_dropout_after_a_skipped_core_draws_its_first_masks_again():
+    assert warm.call(_with_a_core_that_draws) == [2]
+
+
+def _peaks_at(shares):
+    """Each budget lies that share of the way from the least that keeps no output to the least that keeps all."""
+    from megatron_memfix.tools.standin import memory
+
+    policy.LOSS_CHUNK_BYTES = 2**10
+    model, results = build(layers=12, heads=8, kv_channels=64, **DENSE | FULL_RECOMPUTE), []
+    model.decoder.requires_grad_(False)  # or its gradients would be the peak
+
+    def run(patches, budget_bytes):
+        use("cross_entropy", *patches, gpu_gib=budget_bytes / (1 - policy.MARGIN) / GIB)
+        account.own().calls.clear()
+        with memory.LiveBytes() as meter:
+            memory.use_meter(meter)
+            step(model, tokens=128)
+        return meter.peak(), account.own().calls[CACHE]
+
+    (without, _), (with_all, _) = run((), math.inf), run((CACHE,), math.inf)
+    for share in shares:
+        budget_bytes = offload.queue().clear_of_spares + without / 2 + share * (with_all - without)
+        peak, kept = run((CACHE,), budget_bytes)
+        results.append((peak <= max(budget_bytes, without), kept))
+    return results
+
+
+def test_outputs_take_only_spare_room():
+    (results,) = warm.call(_peaks_at, [-1, 0.3, 0.6, 2])
+    within_budget, kept = zip(*results, strict=True)
+    assert all(within_budget) and 0 == kept[0] < kept[1] < kept[2] < kept[3] == 12
