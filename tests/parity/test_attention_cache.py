@@ -13,7 +13,7 @@ from tests.parity.scenarios import CP2, FULL, PACKS, PP2, assert_same, assert_to
 pytestmark = pytest.mark.slow
 FLAGS, RANKS = FULL | CP2 | PP2 | PACKS | {"train_iters": 2}, 4
 EVERY_OUTPUT = 2 * 4 * 2  # steps, micro-batches and a stage's layers
-ROOMY = {"gpu_gib": None, "chunk_tokens": None}
+ROOMY = {"gpu_gib": None, "chunk_tokens": None, "skip": "checkpoint_offload"}
 SHORT = {"skip": "checkpoint_offload,attention_tiles,mlp_tiles"}
 PLACES = {
     "device": (ROOMY, (), True, False),

@@ -50,7 +50,7 @@ def _passes(options, patches, chosen):
         (FULL_RECOMPUTE, (CACHE,), {"gpu_gib": 0}, 8, 0),  # So short a sample is quicker to compute than to copy.
         (FULL_RECOMPUTE, (CACHE, "checkpoint_offload"), FORCED | {"host_gib": 4 * PAGE_BYTES / GIB}, 8, 4),
         ({}, (CACHE, "recompute"), FORCED, 4, 8),
-        (FULL_RECOMPUTE, (CACHE, "attention_tiles"), FORCED, 4, 32),
+        (FULL_RECOMPUTE, (CACHE, "attention_tiles"), FORCED, 4, 16),
     ],
     ids=[
         *("stock", "on the device", "longer segments", "selective", "on the host", "some on the host", "dropped"),

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def _run(options, patches, chosen, prepare=None):
-    """The tiles, those of them that sent or received no row, and the transfers under way at each call of the experts."""
+    """The tiles, whether any sent or received no row, and the transfers under way at each call of the experts."""
     from megatron_memfix.patches.moe_tiles.experts import TiledExperts
     from megatron_memfix.tools.standin.collectives import HeldAllToAlls
 

@@ -72,9 +72,16 @@ class Run:
     plugins: tuple[str, ...] = ()  # "module:function", each called on every rank before Megatron's first use
     timeout_seconds: float = 600
 
-    def patched(self, chunk_tokens: int | None = 24, gpu_gib: float | None = 0, skip: str = "") -> "Run":
+    def patched(
+        self, chunk_tokens: int | None = 24, gpu_gib: float | None = 0, skip: str = "", host_gib: float | None = None
+    ) -> "Run":
         """By default with tiles and offload forced, which a tiny job would never need."""
-        chosen = {settings.CHUNK_TOKENS: chunk_tokens, settings.GPU_GIB: gpu_gib, settings.SKIP: skip}
+        chosen = {
+            settings.CHUNK_TOKENS: chunk_tokens,
+            settings.GPU_GIB: gpu_gib,
+            settings.SKIP: skip,
+            settings.HOST_GIB: host_gib,
+        }
         variables = {name: str(value) for name, value in chosen.items() if value is not None}
         return replace(self, env={settings.SWITCH: "1"} | variables | self.env)
 
