@@ -43,7 +43,7 @@ class LabelledRows:
         self.group = group if ranks > 1 else None
         self.sequence_parallel = sequence_parallel and ranks > 1
         part, parts = (rank, ranks) if self.sequence_parallel else (0, 1)
-        self.tokens = len(labels_T)
+        self.tokens, self.chunk_tokens = len(labels_T), chunk_tokens
         local_tokens = self.tokens // parts
 
         labelled_T = torch.ones_like(labels_T, dtype=torch.bool) if every_row else labels_T != IGNORE_INDEX

@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron_memfix.kernels.head import Head
 from megatron_memfix.kernels.labelled_rows import LabelledRows
 from megatron_memfix.kernels.rows import gather_rows
+from megatron_memfix.kernels.transform import IDENTITY
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Teacher:
 
     def reordered(self, order_N: Tensor) -> "Teacher":
         return replace(self, held_row_N=self.held_row_N[order_N])
+
+    def logits(self, span: slice) -> Tensor:
+        product_CW, transform = self.product(span), self.head.transform
+        return product_CW if transform == IDENTITY else product_CW.copy_(transform.apply(product_CW))
 
     @torch.no_grad()
     def product(self, span: slice) -> Tensor:

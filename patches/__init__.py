@@ -7,10 +7,13 @@ from megatron_memfix.rules.patch import Patch, Subject
 
 _ROW_KERNELS = "row_map", "gather_rows", "scatter_rows"
 _HEAD_KERNELS = "softmax_statistics", "softmax_gradient", "weight_gradient", "gather_rows"
+_DIVERGENCE_KERNELS = "divergence_terms", "divergence_gradient"
 
 PATCHES = (
     Patch("dispatcher_leak", "dispatcher_leak", Subject.EXPERTS),
     Patch("cross_entropy", "cross_entropy", Subject.HEAD, _HEAD_KERNELS),
+    Patch("log_probs", "log_probs", Subject.POLICY, _HEAD_KERNELS),
+    Patch("distillation", "distillation.patch", Subject.TEACHER, (*_HEAD_KERNELS, *_DIVERGENCE_KERNELS)),
     Patch("vision", "vision.patch", Subject.TOWER),
     Patch("unpermute", "unpermute", Subject.EXPERTS, _ROW_KERNELS),
     Patch("moe_tiles", "moe_tiles.patch", Subject.EXPERTS),

@@ -13,6 +13,8 @@ class Subject(Enum):
     MLPS = "no dense MLP or shared expert ran"
     EXPERTS = "no MoE layer ran"
     HEAD = "no language-model loss was computed"
+    POLICY = "the job is not GRPO"
+    TEACHER = "the job is not GKD"
     TOWER = "no batch held an image or a video"
 
 

@@ -16,6 +16,7 @@ SEGMENTS, MTP_HEADS, SHARED_EXPERTS = "expandable segments", "MTP heads", "share
 FEATURES = {SEGMENTS: "allocator", MTP_HEADS: "cross_entropy", SHARED_EXPERTS: "mlp_tiles"}
 
 _LOSS, _SORT, _MOE_TILES, _MOE_OFFLOAD = "cross_entropy", "unpermute", "moe_tiles", "moe_offload"
+_HEADS = _LOSS, "log_probs", "distillation"
 _OFFLOADS = _MOE_OFFLOAD, "checkpoint_offload"
 _TOKEN_TILES = "mlp_tiles", "attention_tiles"
 _LAYERS = "recompute", *_TOKEN_TILES
@@ -52,10 +53,10 @@ def _recomputing(*modules: str) -> Sign:
 # The whole job.
 CUDA_GRAPHS = _rule(
     "CUDA graphs",
-    ("dispatcher_leak", _LOSS, _SORT, _MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS, SEGMENTS),
+    ("dispatcher_leak", *_HEADS, _SORT, _MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS, SEGMENTS),
     *(Sign("cuda_graph_impl", example="local"), Sign("enable_cuda_graph"), Sign("external_cuda_graph")),
 )
-FSDP = _rule("FSDP", (_LOSS, "vision", _MOE_TILES, *_LAYERS, _CACHE, _MOE_OFFLOAD), Sign(flag="use_megatron_fsdp"))
+FSDP = _rule("FSDP", (*_HEADS, "vision", _MOE_TILES, *_LAYERS, _CACHE, _MOE_OFFLOAD), Sign(flag="use_megatron_fsdp"))
 _rule("FP8", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("fp8", "fp8_format", "e4m3"))
 _rule("FP4", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("fp4", "fp4_format", "e2m1"))
 _rule("per-module quantisation", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("quant_recipe"), Sign("use_kitchen"))
@@ -68,7 +69,7 @@ _rule(
 )
 _rule(
     "a promise of bitwise equal results",
-    (_LOSS, _SORT, _MOE_TILES),
+    (*_HEADS, _SORT, _MOE_TILES),
     Sign("batch_invariant_mode", since=(0, 16)),
     Sign("moe_ep_invariant_combine", since=(0, 21)),
     Sign("moe_training_matches_inference", since=(0, 21)),
@@ -190,29 +191,32 @@ _rule(
 # The head.
 NEEDS_LOGITS = _rule(
     "a caller that needs the logits",
-    (_LOSS,),
-    _one_of("grpo", "gkd", "rm", flag="rlhf_type"),
+    _HEADS,
+    _one_of("rm", flag="rlhf_type"),
     _one_of("seq_cls", "embedding", "generative_reranker", flag="task_type"),
 )
-_rule("logged logits", (_LOSS,), Sign("config_logger_dir", example="logs"))
-WRAPPED_HEAD = _rule(
-    "a wrapped or hooked head", (_LOSS,), _naming_the_head("modules_to_save"), _naming_the_head("target_modules")
-)
-CHANGED_LOGITS = _rule("soft-capped or otherwise changed logits", (_LOSS,))
-_rule("scaled logits", (_LOSS,), Sign("use_mup", since=(0, 17)))
-OWN_LOSS = _rule("a model's own loss", (_LOSS,))
-UNUSUAL_HEAD = _rule("a head with a bias, or without a gradient reduction", (_LOSS,))
-CASTING_HEAD = _rule("autocast, or a head that changes the dtype", (_LOSS,))
-_rule("an FP8 head", (_LOSS,), Sign("fp8_output_proj", since=(0, 18)))
-_rule("a deferred head gradient", (_LOSS,), Sign("defer_embedding_wgrad_compute"))
+_rule("logged logits", _HEADS, Sign("config_logger_dir", example="logs"))
+WRAPPED_HEAD = _rule("an adapter or a hook on the head", _HEADS, _naming_the_head("target_modules"))
+CHANGED_LOGITS = _rule("logits that a model changes by more than a multiplier and a soft cap", _HEADS)
+OWN_LOSS = _rule("a model's own loss", _HEADS)
+UNUSUAL_HEAD = _rule("a head without a gradient reduction", _HEADS)
+CASTING_HEAD = _rule("autocast, or a head that changes the dtype", _HEADS)
+_rule("an FP8 head", _HEADS, Sign("fp8_output_proj", since=(0, 18)))
+_rule("a deferred head gradient", _HEADS, Sign("defer_embedding_wgrad_compute"))
 _rule(
     "weights that are gathered for each call",
-    (_LOSS, *_LAYERS),
+    (*_HEADS, *_LAYERS),
     Sign("gtp_weight_remat_size", example=2, holds=above_one, since=(0, 19)),
 )
-CORE_MTP = _rule("megatron-core's own MTP loss", (_LOSS,))
+_rule(
+    "MTP heads that learn from the main head's logits, or run their backward pass early",
+    _HEADS,
+    *(Sign("mtp_kl_loss_weight", example=0.5, since=(0, 21)), Sign("mtp_loss_early_backward", since=(0, 21))),
+)
 UNMASKED_MTP = _rule("swift up to 4.0, which trains them on unlabelled rows too", (MTP_HEADS,))
-MTP_METRICS = _rule("a megatron-core that reads their logits for its metrics", (MTP_HEADS,))
+EARLIER_TRAINER = _rule("the GRPO or GKD trainer of an earlier swift", _HEADS[1:], fix="use ms-swift 4.5.3 or later")
+OWN_TRAINER_LOSS = _rule("a trainer's loss that other code has changed", _HEADS[1:])
+SMALLER_TEACHER = _rule("a teacher whose vocabulary is smaller than the student's", ("distillation",))
 
 # Vision.
 UNKNOWN_TOWER = _rule("an unknown vision tower", ("vision",))

@@ -1,4 +1,4 @@
-"""Two ways to handle upstream's objects without importing their classes."""
+"""Ways to handle upstream's objects without importing their classes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,6 +7,11 @@ from typing import Any
 
 def class_name(instance: object) -> str:
     return f"{type(instance).__module__}.{type(instance).__qualname__}"
+
+
+def home_of(function: Any) -> str:
+    """The module that defines it. A wrapper that has copied another function's names gives its own module."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 @contextlib.contextmanager

@@ -89,9 +89,11 @@ class Head(Module, Protocol):
     disable_grad_reduce: bool
     tp_group: dist.ProcessGroup
 
+    def _forward_impl(self, **arguments: Any) -> Tensor: ...
+
 
 class LanguageModel(Module, Protocol):
-    """`GPTModel`."""
+    """`GPTModel` or `HybridModel`."""
 
     output_layer: Head
     post_process: bool

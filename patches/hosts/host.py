@@ -7,12 +7,17 @@ from megatron_memfix.patches.common.hooks import Site
 from megatron_memfix.rules.signs import Rule
 
 
+def head_in(module: str, method: str = "GPTModel._postprocess") -> Site:
+    return Site(module, method, ("labels",), ("output_layer", "compute_language_model_loss"))
+
+
 @dataclass(frozen=True)
 class Host:
     install: Callable[[], None]  # hooks its training loop, to announce the events and to report
 
-    language_model: str = ""  # the module of its `GPTModel`
-    mtp_rule: Rule | None = None  # why that model's MTP loss cannot take chunks
+    heads: tuple[Site, ...] = ()  # the methods in which its language models call the output layer, and then the loss
+    masks_mtp_loss: bool = False  # Its MTP losses leave out the rows labelled -100.
+    mtp_rule: Rule | None = None  # why they cannot take chunks
     multimodal_model: str = ""  # the module of its `MultimodalGPTModel`
 
     # A pattern for the name of its full-recompute loop. Only sums may follow the last layer in that loop's segments.

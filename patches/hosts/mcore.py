@@ -17,7 +17,7 @@ from megatron_memfix.patches.common.events import Event
 from megatron_memfix.patches.common.hooks import BUDGET, REPORT, Call, Site
 from megatron_memfix.patches.common.objects import shadow
 from megatron_memfix.patches.common.protocols import Dispatcher, Layer, Module
-from megatron_memfix.patches.hosts.host import Host
+from megatron_memfix.patches.hosts.host import Host, head_in
 from megatron_memfix.rules import support
 from megatron_memfix.runtime import account, handshake, out_of_memory, report
 from megatron_memfix.runtime.session import session
@@ -191,8 +191,11 @@ def _explain_uncaught_errors() -> None:
 
 HOST = Host(
     _install,
-    language_model=f"{CORE}.models.gpt.gpt_model",
-    mtp_rule=support.CORE_MTP,
+    heads=(
+        head_in(f"{CORE}.models.gpt.gpt_model"),
+        head_in(f"{CORE}.models.hybrid.hybrid_model", "HybridModel.forward"),
+        head_in(f"{CORE}.models.mamba.mamba_model", "MambaModel.forward"),  # its earlier name
+    ),
     layer_loop=r"(TransformerBlock\._)?checkpointed_forward",
     plain_layers=(f"{LAYER}.TransformerLayer",),
     known_parts=(

@@ -7,7 +7,7 @@ import torch
 from megatron_memfix.patches.common import hooks
 from megatron_memfix.patches.common.hooks import REPORT, Call, Site
 from megatron_memfix.patches.hosts import loop, megatron_lm, swift
-from megatron_memfix.patches.hosts.host import Host
+from megatron_memfix.patches.hosts.host import Host, head_in
 from megatron_memfix.rules import support
 
 LOAD_BATCH = "get_batch_on_this_tp_rank"  # Only swift 3's trainer has it.
@@ -29,7 +29,7 @@ def _log(call: Call[object]) -> Any:
 
 HOST = Host(
     _install,
-    language_model="swift.megatron.model.gpt_model",
+    heads=(head_in("swift.megatron.model.gpt_model"),),
     mtp_rule=support.UNMASKED_MTP,
     multimodal_model="swift.megatron.model.mm_gpt_model",
     layer_loop=r"\w+TransformerBlock\._checkpointed_forward",

@@ -6,7 +6,7 @@ from megatron_memfix.patches.common import hooks
 from megatron_memfix.patches.common.hooks import REPORT, Call, Site
 from megatron_memfix.patches.common.objects import shadow
 from megatron_memfix.patches.hosts import swift
-from megatron_memfix.patches.hosts.host import Host
+from megatron_memfix.patches.hosts.host import Host, head_in
 
 BRIDGE = "mcore_bridge.model"
 WARM_UP = Site(swift.TRAINER, "warmup_jit_function", ("config", "args"), ("seq_length",), optional=True)
@@ -37,7 +37,8 @@ def _log(call: Call[Any]) -> Any:
 
 HOST = Host(
     _install,
-    language_model=f"{BRIDGE}.gpt_model",
+    heads=(head_in(f"{BRIDGE}.gpt_model"),),
+    masks_mtp_loss=True,
     multimodal_model=f"{BRIDGE}.mm_gpt_model",
     layer_loop=r"\w*TransformerBlock\._checkpointed_forward",
     plain_layers=(f"{BRIDGE}.modules.transformer_layer.TransformerLayer",),

@@ -6,22 +6,30 @@ The room is made at each call of the output layer, so an MTP head gets its own, 
 import contextlib
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
-from megatron_memfix.patches import hosts
-from megatron_memfix.patches.common import hooks, standing
+from megatron_memfix.kernels.transform import IDENTITY
+from megatron_memfix.patches.common import hooks, logit_transforms, standing
 from megatron_memfix.patches.common.hooks import BUDGET, Call
-from megatron_memfix.patches.common.protocols import LanguageModel
+from megatron_memfix.patches.common.objects import home_of, shadow
+from megatron_memfix.patches.common.protocols import Head, LanguageModel
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.rules import policy, sizing
 from megatron_memfix.rules.sizing import total
 from megatron_memfix.runtime import offload, private
 from megatron_memfix.runtime.private import Need
 from megatron_memfix.runtime.session import session
+
+WITH_LABELS = "cross_entropy"
+
+
+@dataclass
+class _Takers:
+    by_model: dict[LanguageModel, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -41,27 +49,52 @@ def deferring(head: object, stock_calls: int) -> Iterator[None]:
         deferral.head = None
 
 
-def claim_call(layer: object) -> bool:
-    """Whether the running call of this linear layer is a deferred one. Ask once per call."""
+def is_deferring(head: object) -> bool:
+    return head is not None and session.state(_Deferral).head is head
+
+
+def claim_call() -> bool:
+    """Whether the running call of the output layer is a deferred one. Ask once per call."""
     deferral = session.state(_Deferral)
-    if layer is deferral.head and deferral.stock_calls:
+    if deferral.stock_calls:
         deferral.stock_calls -= 1
         return False
-    return layer is deferral.head
+    return True
 
 
-def is_wrapped(head: object) -> bool:
+@contextlib.contextmanager
+def taken_by(patch: str, model: LanguageModel) -> Iterator[None]:
+    """Inside, this patch takes the logits that the model returns."""
+    with shadow(session.state(_Takers), "by_model", {model: patch}):
+        yield
+
+
+def taker(model: LanguageModel, has_labels: bool) -> str:
+    """The patch that this call's head belongs to. If none takes the logits, `cross_entropy` reports why it is idle."""
+    return WITH_LABELS if has_labels else session.state(_Takers).by_model.get(model, WITH_LABELS)
+
+
+def linear_layers(head: Any) -> list[Head]:
+    """Megatron's own output layers, one of which gives this head's whole result. There are none if it does more."""
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
-    if getattr(type(head), "forward", None) is not ColumnParallelLinear.forward or "forward" in vars(head):
-        return True
-    return not private.is_available(Need.HOOK_TABLES) or private.has_forward_hooks(head)
+    if not isinstance(head, nn.Module) or "forward" in vars(head):
+        return []
+    if not private.is_available(Need.HOOK_TABLES) or private.has_forward_hooks(head):
+        return []
+    forward = type(head).forward
+    if forward is ColumnParallelLinear.forward:
+        return [cast(Head, head)]
+    if type(head).__name__ != "ModulesToSaveWrapper" or not home_of(forward).startswith("peft."):
+        return []
+    copies = [linear_layers(each) for each in (head.original_module, *cast(Any, head.modules_to_save).values())]
+    return [layer for copy in copies for layer in copy] if all(copies) else []
 
 
-def changes_logits(model: LanguageModel) -> bool:
-    """A model caps or scales its logits by overriding this method of mcore-bridge's."""
-    method = getattr(model, "_forward_output_layer", None)
-    return method is not None and all(method.__module__ != host.language_model for host in hosts.HOSTS)
+def _is_altered(model: LanguageModel, head: nn.Module) -> bool:
+    """Whether anything works on the logits between Megatron's own layer and the loss."""
+    transforms = logit_transforms.transforms(model)
+    return not linear_layers(head) or transforms is None or any(each != IDENTITY for each in transforms.values())
 
 
 def model_arguments(call: Call[Any]) -> dict[str, Any]:
@@ -74,13 +107,15 @@ def expected_room(model: LanguageModel, hidden: Tensor, has_labels: bool) -> flo
     head = getattr(model, "output_layer", None)
     if not isinstance(head, nn.Module):
         return 0
-    is_on = standing.would_apply("cross_entropy", model.config)
+    patch = taker(model, has_labels)
+    is_taken = standing.would_apply(patch, model.config) and (has_labels or patch != WITH_LABELS)
     mtp_heads = model.config.mtp_num_layers or 0  # Whether they take chunks depends on the release.
-    if is_on and has_labels and not is_wrapped(head) and not changes_logits(model):
+    if is_taken and linear_layers(head) and logit_transforms.transforms(model) is not None:
         own = policy.room_before_chunked_head(hidden.nbytes)
     else:
         own = _stock_room(model, head, hidden, has_labels, False)
-    return total(own=own, mtp=mtp_heads * _stock_room(model, head, hidden, True, False), final_norm=2 * hidden.nbytes)
+    mtp = mtp_heads and mtp_heads * _stock_room(model, head, hidden, True, False)
+    return total(own=own, mtp=mtp, final_norm=2 * hidden.nbytes)
 
 
 def install() -> None:
@@ -117,8 +152,7 @@ def _stock_room(model: LanguageModel, head: nn.Module, hidden: Tensor, has_label
     if gathers or getattr(head, "gather_output", False):
         width *= ranks
     loss = sizing.loss_kind(config.cross_entropy_loss_fusion, config.cross_entropy_fusion_impl)
-    is_altered = is_wrapped(head) or changes_logits(model)
-    each = sizing.logit_bytes(loss if has_labels else "caller", hidden.element_size(), is_altered)
+    each = sizing.logit_bytes(loss if has_labels else "caller", hidden.element_size(), _is_altered(model, head))
     return policy.room_before_stock_head(rows * width * each, gathered * hidden.nbytes)
 
 

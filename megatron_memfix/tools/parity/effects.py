@@ -39,6 +39,7 @@ class Effects:
             "triton_kernels": [name for name, verdict in trust.kernel_verdicts().items() if verdict == trust.PASSED],
             "tuner_type": "lora" if any("lora_" in name for name in parameters) else "full",
             "freeze_vit": not any(".blocks." in name for name in parameters),
+            "trained": list(parameters),
         }
         plain = {
             name: value for name, value in self.settings.items() if isinstance(value, int | float | str | list | tuple)

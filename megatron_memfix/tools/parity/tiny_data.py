@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 
 WORDS = ("red", "green", "blue", "square", "circle", "line", "left", "right", "above", "below", "small", "large")
-KINDS = ("text", "plain", "images", "video", "mixed", "preferences", "half_labelled")
+KINDS = ("text", "plain", "images", "video", "mixed", "preferences", "half_labelled", "judged", "hinted")
 
 
 def write_data(kind: str, folder: Path, samples: int = 24, most_words: int = 12) -> Path:
@@ -36,6 +36,10 @@ def write_data(kind: str, folder: Path, samples: int = 24, most_words: int = 12)
             row["rejected_response"] = sentence()
         if kind == "half_labelled":
             answer["loss"] = number % 2 == 0
+        if kind == "judged":
+            row["label"] = number % 3 > 0
+        if kind == "hinted":  # The teacher gets a prompt of its own, and so has its answer in other places.
+            row["teacher_prompt"] = f"{sentence()} {sentence()}"
         question = "<video>" * len(row.get("videos", ())) + "<image>" * len(row.get("images", ())) + sentence()
         return {"messages": [{"role": "user", "content": question}, answer], **row}
 

@@ -139,6 +139,24 @@ def _deepseek_v3() -> Any:
     return tf.DeepseekV3Config(**TEXT | ROUTED | latent | routing | {"num_key_value_heads": 4})
 
 
+def _gpt_oss() -> Any:
+    rope = _rope(rope_type="yarn", factor=16.0, original_max_position_embeddings=512)
+    experts = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 48}
+    return tf.GptOssConfig(**TEXT | experts | rope, head_dim=32, sliding_window=16)
+
+
+def _gemma4() -> Any:
+    """Its logits are capped low enough for the cap to matter."""
+    attention = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 16}
+    attention |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+    text = TEXT | attention | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 1.5}
+    return tf.Gemma4Config(text_config=text, tie_word_embeddings=False)
+
+
+def _qwen2(**sizes: int) -> Family:
+    return Family(lambda: tf.Qwen2Config(**TEXT | sizes), "Qwen2ForCausalLM", _swift_names("qwen2"))
+
+
 def _swift_names(model_type: str, template: str = "qwen") -> dict[str, str]:
     return {"model_type": model_type, "template": template}
 
@@ -147,6 +165,11 @@ FAMILIES = {
     "qwen2_tied": Family(
         lambda: tf.Qwen2Config(**TEXT | {"tie_word_embeddings": True}), "Qwen2ForCausalLM", _swift_names("qwen2")
     ),
+    "qwen2_teacher": _qwen2(hidden_size=96, num_hidden_layers=2),
+    "qwen2_more_words": _qwen2(hidden_size=96, num_hidden_layers=2, vocab_size=640),
+    "qwen2_wide": _qwen2(num_hidden_layers=2, vocab_size=16_384),
+    "gpt_oss": Family(_gpt_oss, "GptOssForCausalLM", _swift_names("gpt_oss")),
+    "gemma4": Family(_gemma4, "Gemma4ForConditionalGeneration", _swift_names("gemma4")),
     "llama": Family(
         lambda: tf.LlamaConfig(**TEXT | {"num_attention_heads": 8}), "LlamaForCausalLM", _swift_names("llama")
     ),

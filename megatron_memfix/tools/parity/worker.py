@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from megatron_memfix.tools import standin
-from megatron_memfix.tools.parity import earlier_swift, fsdp, megatron_lm_worker
+from megatron_memfix.tools.parity import earlier_swift, fsdp, megatron_lm_worker, rollouts
 from megatron_memfix.tools.parity.effects import Effects
 from megatron_memfix.tools.parity.hooks import arguments, wrap
 from megatron_memfix.tools.parity.megatron_lm import PretrainRun
@@ -48,6 +48,8 @@ def _join_swift(run: Run, recorder: "Recorder") -> None:
     for templates in QWEN_TEMPLATES:
         wrap(templates, "Qwen2VLTemplate.encode", _use_own_vision_ids)
     wrap(TRAINER, "BaseMegatronTrainer.train_step", recorder.train_step)
+    if run.flags.get("rlhf_type") in ("grpo", "gkd"):
+        rollouts.install()
     if run.flags.get("use_megatron_fsdp"):
         wrap("megatron.core.distributed", "FullyShardedDataParallel.__init__", recorder.take_model)
         wrap("megatron.core.optimizer", "DistributedOptimizer.step", recorder.step)  # FSDP chains no optimizers.

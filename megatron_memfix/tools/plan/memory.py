@@ -165,7 +165,7 @@ class Stage:
         angles = 8 * sample.gathered_tokens * self.model.head_size * self.in_flight
         mask = 0 if job.flag("padding_free") or job.flag("packing") else job.flag("micro_batch_size") * job.length**2
         gathers = self.is_last and self.layout.sequence_parallel and self.tuning.trains("output_layer")
-        buffer = sample.gathered * (gathers and "cross_entropy" not in self.active)
+        buffer = sample.gathered * (gathers and standing.head_patch(job) not in self.active)
         return angles + mask * self.in_flight + buffer + sample.hidden * (self.layout.pp > 1)
 
     def _start_up(self) -> Terms:
@@ -314,7 +314,8 @@ class Stage:
         """How many of the main head and the MTP heads make whole logits."""
         if not self._has_logits():
             return 0
-        return ("cross_entropy" not in self.active) + (support.MTP_HEADS not in self.active) * self.mtp
+        patch = standing.head_patch(self.job)  # GRPO and GKD pass no labels, so their MTP heads do not run.
+        return (patch not in self.active) + (patch == "cross_entropy" and support.MTP_HEADS not in self.active) * self.mtp
 
     def _loss_kind(self) -> Loss:
         implementation = self.job.flag("cross_entropy_fusion_impl") or "te"  # what swift 4.0 to 4.2 choose

@@ -14,12 +14,24 @@ from megatron_memfix.tools.plan.architecture import Architecture
 from megatron_memfix.tools.plan.layer_memory import wraps_hugging_face_delta_net
 from megatron_memfix.tools.plan.layout import FLAGS, Layout
 
+HEAD_PATCHES = {"grpo": "log_probs", "gkd": "distillation"}
+
+
+def head_patch(job: Job) -> str:
+    """The patch that this job's head belongs to."""
+    return HEAD_PATCHES.get(job.flag("rlhf_type") if job.command == "rlhf" else "", "cross_entropy")
+
+
+def _other_head_patches(job: Job) -> set[str]:
+    return {"cross_entropy", *HEAD_PATCHES.values()} - {head_patch(job)}
+
 
 def causes(job: Job, model: Architecture) -> dict[str, list[Cause]]:
     """For each patch or feature that has something to work on in this job, and would stand aside."""
     absent = {Subject.EXPERTS: not model.experts, Subject.TOWER: not model.tower}
     absent[Subject.MLPS] = not any(layer.mlp_width for layer in model.layers)
     idle = {patch.name for patch in PATCHES if absent.get(patch.subject)} | job.settings.skip
+    idle |= _other_head_patches(job)
     if settings.allocator_choice(job.env):  # The user's own choice stands, whatever the table says.
         idle |= {"allocator"}
     found: dict[str, list[Cause]] = {}
@@ -32,8 +44,8 @@ def causes(job: Job, model: Architecture) -> dict[str, list[Cause]]:
 
 def active(job: Job, model: Architecture) -> frozenset[str]:
     """The patches, and the features of patches, that would do their work."""
-    stopped = causes(job, model).keys() | job.settings.skip
-    patches = {patch.name for patch in PATCHES} - stopped
+    stopped = causes(job, model).keys() | job.settings.skip 
+    patches = {patch.name for patch in PATCHES} - stopped - _other_head_patches(job)
     return frozenset(patches | {name for name, patch in support.FEATURES.items() if patch in patches} - stopped)
 
 
@@ -56,8 +68,8 @@ def _config_overrides(job: Job) -> dict[str, Any]:
 
 
 def _in_model(job: Job, model: Architecture) -> Iterator[Cause]:
-    if model.capped_logits:
-        yield support.CHANGED_LOGITS.found(model.model_type)
+    if job.version < (4, 5):
+        yield support.EARLIER_TRAINER.found()
     if model.has_own_moe_layer:
         yield support.OWN_MOE_LAYER.found(model.model_type)
     yield from _in_layers(job, model)

@@ -1,0 +1,138 @@
+"""Hooks the three methods of swift's GKD trainer: the teacher's pass, the student's pass and the loss."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_memfix.kernels.labelled_rows import IGNORE_INDEX
+from megatron_memfix.kernels.linear_divergence import linear_divergence
+from megatron_memfix.kernels.picked_logits import picked_logits
+from megatron_memfix.kernels.transform import Transform
+from megatron_memfix.patches import deferral
+from megatron_memfix.patches.common import events, hooks
+from megatron_memfix.patches.common.deferred_logits import DeferredLogits
+from megatron_memfix.patches.common.events import Event
+from megatron_memfix.patches.common.hooks import Call
+from megatron_memfix.patches.common.objects import home_of, shadow
+from megatron_memfix.patches.distillation import kept_teacher, stock_loss
+from megatron_memfix.patches.distillation.kept_teacher import KeptTeacher, as_mask, places_by_sample
+from megatron_memfix.patches.hosts import swift_rlhf
+from megatron_memfix.patches.hosts.swift_rlhf import GKD
+from megatron_memfix.rules import support
+from megatron_memfix.rules.signs import Cause
+from megatron_memfix.runtime.session import session
+
+PATCH = "distillation"
+
+
+@dataclass
+class _State:
+    known_losses: dict[tuple[float, float], bool] = field(default_factory=dict)  # by beta and temperature
+    teacher_is_whole: bool = False  # Its head was left to stock, so the student's must be too.
+
+
+def install() -> None:
+    deferral.install(PATCH)
+    hooks.hook(PATCH, swift_rlhf.TEACHER_PASS, _run_teacher)
+    hooks.hook(PATCH, swift_rlhf.STUDENT_PASS, _run_student)
+    hooks.hook(PATCH, swift_rlhf.DISTILLATION_LOSS, _run_loss)
+    for event in (Event.STEP, Event.EVALUATION, Event.SAVE):
+        events.subscribe(PATCH, event, kept_teacher.return_borrowed)
+
+
+def _causes(trainer: Any) -> Iterator[Cause]:
+    if earlier := list(swift_rlhf.release_causes()):
+        yield from earlier
+        return
+    module, known = sys.modules[GKD], session.state(_State).known_losses
+    expected = {name: (getattr(trainer, name), GKD) for name in ("forward_step", "loss_func")}
+    expected["gkd_loss"] = getattr(module, "gkd_loss", None), swift_rlhf.GKD_LOSS
+    changed = [name for name, (function, home) in expected.items() if home_of(function) != home]
+    if not changed and trainer.gkd_logits_topk is None:
+        if (key := (trainer.beta, trainer.temperature)) not in known:
+            known[key] = stock_loss.is_as_known(module, *key)
+        changed += ["jsd_loss"] * (not known[key])
+        student, *teachers = (
+            deferral.wrappers_of(models[0])[-1] for models in (trainer.unwrapped_models, trainer.teacher_models) if models
+        )
+        if any(teacher.vocab_size < student.vocab_size for teacher in teachers):
+            yield support.SMALLER_TEACHER.found()
+    yield from map(support.OWN_TRAINER_LOSS.found, changed)
+
+
+def _run_teacher(call: Call[Any]) -> Any:
+    trainer, module, causes = call.instance, sys.modules[GKD], list(_causes(call.instance))
+    prepare, forward, top_k = trainer._prepare_batch, module.forward_step_helper, module.vocab_parallel_topk
+    labels: list[Tensor] = []
+
+    def prepare_noting_labels(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        batch = prepare(*args, **kwargs)
+        labels[:] = [batch.get("labels")]
+        return batch
+
+    def forward_keeping_states(model: Any, *args: Any, **kwargs: Any) -> Any:
+        with deferral.leaving(PATCH, model, *causes):
+            logits = forward(model, *args, **kwargs)
+        session.state(_State).teacher_is_whole |= isinstance(logits, Tensor) and trainer.gkd_logits_topk is None
+        return KeptTeacher.of(logits, labels[0]) if isinstance(logits, DeferredLogits) else logits
+
+    def top_k_by_chunks(logits: Tensor | KeptTeacher, k: int) -> Any:
+        return logits.reduce(partial(top_k, k=k)) if isinstance(logits, KeptTeacher) else top_k(logits, k=k)
+
+    with (
+        shadow(trainer, "_prepare_batch", prepare_noting_labels),
+        shadow(module, "forward_step_helper", forward_keeping_states),
+        shadow(module, "vocab_parallel_topk", top_k_by_chunks),
+    ):
+        return call()
+
+
+def _run_student(call: Call[Any]) -> Any:
+    if session.state(_State).teacher_is_whole:
+        return call()
+    with deferral.leaving(PATCH, call["model"], *_causes(call.instance)):
+        return call()
+
+
+def _run_loss(call: Call[Any]) -> Any:
+    output, module = call["teacher_output"], sys.modules[GKD]
+    if not isinstance(call["output_tensor"], DeferredLogits):
+        if isinstance(output.full_logits, KeptTeacher):  # Only the student's head was left to stock.
+            (whole_BSW,) = output.full_logits.reduce(lambda logits_CW: (logits_CW,))
+            output = replace(output, full_logits=whole_BSW)
+        return call(teacher_output=output)
+    # `--sft_alpha` takes its cross entropy from this model.
+    language_model = deferral.wrappers_of(call.instance.unwrapped_models[0])[-1]
+    with shadow(module, "gkd_loss", partial(_gkd_loss, module.gkd_loss)), deferral.with_chunked_loss(language_model):
+        return call()
+
+
+def _gkd_loss(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    student, output, labels_BS = given["student_logits"], given["teacher_output"], given["labels"]
+    if output.is_topk_mode:
+        picked = {"student_logits": _teachers_words(student, output, labels_BS), "gather_fn": lambda logits, _: logits}
+        return stock(**given | picked)
+    tempered = Transform(1 / given["temperature"])
+    teacher = output.full_logits.on_device()
+    rows = student.rows(as_mask(labels_BS), beside_vocabulary=len(teacher.head.weight_VD))
+    if len(teacher) == len(rows.positions_N):  # Otherwise the loss says so.
+        teacher = teacher.reordered(places_by_sample(labels_BS, rows))
+    teacher = replace(teacher, head=teacher.head.then(tempered))
+    loss_T = linear_divergence(student.hidden_TD, student.head.then(tempered), rows, teacher, given["beta"])
+    return loss_T.sum(), torch.full((), len(teacher), device=labels_BS.device)
+
+
+def _teachers_words(student: DeferredLogits, output: Any, labels_BS: Tensor) -> Tensor:
+    """[samples, sequence, k]: the student's logits of the words that the teacher ranks highest."""
+    rows = student.rows(as_mask(labels_BS))
+    words_NK = output.topk_indices[(labels_BS if output.labels is None else output.labels) != IGNORE_INDEX]
+    if len(words_NK) == len(rows.positions_N):  # Otherwise the head says so.
+        words_NK = words_NK[places_by_sample(labels_BS, rows)]
+    return student.by_sample(picked_logits(student.hidden_TD, student.head, rows, words_NK))
