@@ -24,16 +24,23 @@ KINDS = (("frozen head", 1, False), ("frozen head, few labels", 10, False), ("tr
 REFERENCE_CHUNK_TOKENS = 2048
 
 
-class Problem:
+def draw_prior(vocabulary: int) -> Tensor:
     """Predictions are as peaked as a trained model's, since cut-cross-entropy skips what is improbable."""
+    return -2 * torch.randperm(vocabulary, device="cuda").add(1).log()
 
+
+def draw_head(tokens: int, hidden: int, prior_V: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    hidden_TD = torch.randn(tokens, hidden, device="cuda")
+    weight_VD = torch.randn(len(prior_V), hidden, device="cuda") / hidden**0.5
+    hidden_TD[:, 0], weight_VD[:, 0] = 1, prior_V
+    return hidden_TD.to(dtype), weight_VD.to(dtype)
+
+
+class Problem:
     def __init__(self, scale: Scale, vocabulary: int, label_every: int, trained: bool) -> None:
-        prior_V = -2 * torch.randperm(vocabulary, device="cuda").add(1).log()
-        hidden_TD = torch.randn(scale.tokens, scale.hidden, device="cuda")
-        weight_VD = torch.randn(vocabulary, scale.hidden, device="cuda") / scale.hidden**0.5
-        hidden_TD[:, 0], weight_VD[:, 0] = 1, prior_V
-        self.hidden_TD = hidden_TD.to(scale.dtype).requires_grad_()
-        self.weight_VD = weight_VD.to(scale.dtype).requires_grad_(trained)
+        prior_V = draw_prior(vocabulary)
+        hidden_TD, weight_VD = draw_head(scale.tokens, scale.hidden, prior_V, scale.dtype)
+        self.hidden_TD, self.weight_VD = hidden_TD.requires_grad_(), weight_VD.requires_grad_(trained)
         self.labels_T = prior_V.softmax(0).multinomial(scale.tokens, replacement=True)
         self.labels_T[torch.arange(scale.tokens, device="cuda") % label_every > 0] = IGNORE_INDEX
         self.inputs = (self.hidden_TD, self.weight_VD)[: 1 + trained]
@@ -77,9 +84,7 @@ def memfix(problem: Problem) -> Run:
 def stock(problem: Problem) -> Run:
     """The whole logits, and megatron-core's compiled loss: `--cross_entropy_loss_fusion true`."""
     fused_loss = peers.import_megatron("fusions.fused_cross_entropy").fused_vocab_parallel_cross_entropy
-    if not dist.is_initialized():
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    peers.join_lone_group()
 
     def total_loss(hidden_TD: Tensor, weight_VD: Tensor, labels_T: Tensor) -> Tensor:
         loss_T1 = fused_loss(F.linear(hidden_TD[:, None], weight_VD), labels_T[:, None], dist.group.WORLD)

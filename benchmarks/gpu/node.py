@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.gpu import wheels
 
-GROUPS = ("layers", "dense", "unpermute", "offload", "head", "rank")  # The longest come last.
+GROUPS = ("layers", "dense", "unpermute", "offload", "head", "rlhf", "rank")  # The longest come last.
 NEEDED = ("torch", "triton", "pytest")
 CORES_PER_TEST_FILE = 2
 

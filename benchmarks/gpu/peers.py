@@ -9,7 +9,11 @@ import warnings
 from types import ModuleType
 from unittest import mock
 
-PACKAGES = ("torch", "triton", "megatron-core", "transformer-engine", "liger-kernel", "cut-cross-entropy", "verl")
+import torch
+import torch.distributed as dist
+
+STACK = "torch", "triton", "megatron-core", "transformer-engine", "ms-swift"
+PACKAGES = *STACK, "liger-kernel", "cut-cross-entropy", "verl"
 
 
 def versions() -> dict[str, str]:
@@ -18,6 +22,13 @@ def versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
+
+
+def join_lone_group() -> None:
+    """Megatron's losses reduce over a process group, even with one rank."""
+    if not dist.is_initialized():
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
 
 def import_leaf(name: str, *bare_packages: str) -> ModuleType:

@@ -37,7 +37,7 @@ def targets(case: dict[str, Any]) -> Iterator[Target]:
 
     if kind.startswith("unpermute"):
         yield from (against("Transformer Engine", most=1), against("copy", most=1 / 0.9))
-    elif kind == "frozen head":
+    elif kind in ("frozen head", "log-probs and entropy", "distillation"):
         yield against(*HEAD_PEERS, most=1, label="the fastest peer")
         yield Target("GiB beyond inputs and gradients", own.get("extra_gib"), 1)
     elif kind == "frozen head, few labels":

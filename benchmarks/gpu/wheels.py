@@ -24,7 +24,8 @@ PYTHON = "{}.{}".format(*sys.version_info)
 # Only numpy needs a wheel per Python version. The limit has room for two, and this release spans 3.10 to 3.13.
 DEFAULT_PYTHONS = ("3.11", "3.12")
 NUMPY = ("numpy==2.2.6", "numpy==2.3.5")  # up to Python 3.13, and after it
-MODULES = {"megatron_core": "megatron.core", "pyyaml": "yaml"}  # where they differ from the wheels' names
+# The modules whose names differ from their wheels'.
+MODULES = {"megatron_core": "megatron.core", "ms_swift": "swift", "pyyaml": "yaml"}
 
 
 def fill(folder: Path, pythons: Sequence[str], machine: str) -> None:

@@ -23,6 +23,7 @@ def test_the_one_gpu_suite_checks_times_and_reports(tmp_path):
     subprocess.run([sys.executable, "-m", "benchmarks.gpu", "--toy", "--output", output], cwd=ROOT, check=True)
     results = json.loads(output.read_text())
     kinds = {"unpermute", "unpermute backward", "frozen head", "frozen head, few labels", "trained head"}
+    kinds |= {"log-probs and entropy", "distillation"}
     assert {case["kind"] for case in results["cases"]} == kinds | {
         "checkpoint offload",
         "MoE offload",

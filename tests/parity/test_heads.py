@@ -33,6 +33,7 @@ GRPO |= {"global_batch_size": 4, "temperature": 0.7, "train_iters": 2}
 GKD = {"rlhf_type": "gkd", "teacher_model": "qwen2_teacher", "lmbda": 0, "temperature": 1.5, "train_iters": 2}
 ENTROPY = {"log_entropy": True, "top_entropy_quantile": 0.6}
 SAVED_HEAD = {"modules_to_save": ["word_embeddings", "output_layer"]}
+UNFUSED = {"attention_backend": "unfused", "padding_free": False}
 STUDENT_ITSELF = "the student's own folder"
 TILES = "checkpoint_offload attention_tiles"
 METRICS = "kl", "entropy/entropy_mean", "teacher_kl", "jsd_loss", "sft_loss"
@@ -113,8 +114,8 @@ SCENARIOS = {
     "gkd_fewer_words": aside(gkd, support.SMALLER_TEACHER, family="qwen2_more_words"),
     "saved_head_sp": Scenario("llama", "text", "cross_entropy", SP | FUSED | SAVED_HEAD, check=trains("output_layer")),
     "saved_tied_head": Scenario("qwen2_tied", "text", "cross_entropy", TP2 | SAVED_HEAD, check=trains("word_embeddings")),
-    "soft_cap_sp": Scenario("gemma4", "text", "cross_entropy", FULL | SP),
-    "gpt_oss": Scenario("gpt_oss", "text", "cross_entropy checkpoint_offload", FULL | TWO_RANK_MOE),
+    "soft_cap_sp": Scenario("gemma4", "text", "cross_entropy", FULL | SP | UNFUSED),
+    "gpt_oss": Scenario("gpt_oss", "text", "cross_entropy checkpoint_offload", FULL | TWO_RANK_MOE | UNFUSED),
     "kto": Scenario("qwen2_tied", "judged", f"cross_entropy {TILES}", SP | PACKED | {"rlhf_type": "kto"}, command="rlhf"),
     "reward_model": Scenario(
         "qwen3_vl",

@@ -18,7 +18,7 @@ from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
 pytestmark = pytest.mark.slow
 OPTIONS = [(rule, sign) for rule in support.RULES for sign in rule.signs if sign.option]
 # The other patches' rules need swift's models, or act on the whole process.
-IN_EVERY_STEP = set(PATCH_NAMES) - {"vision", "allocator"}
+IN_EVERY_STEP = set(PATCH_NAMES) - {"vision", "allocator", "log_probs", "distillation"}
 WITH_EVERY_PART = FULL_RECOMPUTE | {"moe_shared_expert_intermediate_size": 32}
 
 
@@ -135,8 +135,8 @@ def own_loss(model):
     _subclass(model, compute_language_model_loss=lambda *arguments: 2 * stock(*arguments))
 
 
-def biased_head(model):
-    model.output_layer.bias = torch.nn.Parameter(torch.linspace(-1, 1, 64))
+def unreduced_head(model):
+    model.output_layer.disable_grad_reduce = True
 
 
 def autocast(model):
@@ -191,13 +191,14 @@ FOUND = {
     support.WRAPPED_HEAD: hooked_head,
     support.CHANGED_LOGITS: changed_logits,
     support.OWN_LOSS: own_loss,
-    support.UNUSUAL_HEAD: biased_head,
+    support.UNUSUAL_HEAD: unreduced_head,
     support.CASTING_HEAD: autocast,
 }
-TESTED_BELOW = support.CORE_MTP, support.UNMASKED_MTP, support.MTP_METRICS
+TESTED_BELOW = (support.UNMASKED_MTP,)
 # In test_plain_program, test_allocator, and the parity scenarios `unknown_tower` and `overlapped_selective`.
 TESTED_ELSEWHERE = support.TENSOR_SUBCLASS, support.MEMORY_POOL, support.NCCL_REGISTRATION, support.OTHER_ALLOCATOR
 TESTED_ELSEWHERE += support.UNKNOWN_TOWER, support.CHECKPOINTS_IN_LAYER, support.CHECKPOINTS_IN_ATTENTION
+TESTED_ELSEWHERE += support.EARLIER_TRAINER, support.OWN_TRAINER_LOSS, support.SMALLER_TEACHER  # in parity/test_heads
 
 
 def test_every_rule_has_a_test():
@@ -222,19 +223,16 @@ def test_what_a_patch_finds_in_a_live_object_stops_it_and_leaves_stocks_result(r
 
 
 def _mtp_causes():
-    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
-
-    from megatron_memfix.patches import cross_entropy
+    from megatron_memfix.patches import deferral
     from megatron_memfix.patches.hosts import mcore, swift3, swift4
 
-    MTPLossLoggingHelper.save_metrics_to_tracker = None
     config = replace(build().config, mtp_num_layers=1)
     model = SimpleNamespace(config=config, mtp_process=True, training=True)
-    return [str(*cross_entropy._mtp_causes(each.HOST, model)) for each in (mcore, swift3, swift4)]
+    return [list(map(str, deferral._mtp_causes(each.HOST, model))) for each in (mcore, swift3, swift4)]
 
 
-def test_each_host_has_its_own_rule_for_mtp_heads():
-    assert warm.call(_mtp_causes) == [[rule.label for rule in TESTED_BELOW]]
+def test_only_swift_3s_models_keep_the_logits_of_their_mtp_heads():
+    assert warm.call(_mtp_causes) == [[[], [support.UNMASKED_MTP.label], []]]
 
 
 def _without(name):
@@ -250,4 +248,5 @@ def _without(name):
 
 def test_a_missing_private_call_stops_only_the_patches_that_need_it():
     (stopped,) = warm.call(_without, "torch._C._will_engine_execute_node")
-    assert stopped == {"cross_entropy", "vision", "moe_tiles", "mlp_tiles", "attention_tiles", "recompute"}
+    heads = {"cross_entropy", "log_probs", "distillation"}
+    assert stopped == {*heads, "vision", "moe_tiles", "mlp_tiles", "attention_tiles", "recompute"}

@@ -13,6 +13,7 @@ from megatron_memfix.tools.job.releases import known_flags, parse_version
 from megatron_memfix.tools.plan import architecture, memory, standing
 from megatron_memfix.tools.plan.command import plan
 
+RLHF_HEADS = {"log_probs", "distillation"}
 SIGNS = [pytest.param(rule, sign, id=sign.name) for rule in support.RULES for sign in rule.signs]
 
 
@@ -58,7 +59,7 @@ def test_the_planner_credits_no_patch_that_a_rule_stops(rule, sign):
     job = job_of("GLM-4.5V")
     model = architecture.read(job.config)
     everything = standing.active(job, model)
-    assert everything == {*PATCH_NAMES, *support.FEATURES}
+    assert everything == {*PATCH_NAMES, *support.FEATURES} - RLHF_HEADS
     condition = sign
     while condition := condition.only_with:
         job = job.with_flags({condition.name: condition.example})
@@ -68,7 +69,7 @@ def test_the_planner_credits_no_patch_that_a_rule_stops(rule, sign):
         job = job.with_flags({"megatron_extra_kwargs": json.dumps({sign.option: sign.example})})
     features = {feature for feature, patch in support.FEATURES.items() if patch in rule.patches}
     also = {"recompute"} if rule is support.CHECKPOINTS_IN_ATTENTION else set()
-    assert everything - standing.active(job, model) == {*rule.patches, *features, *also}
+    assert everything - standing.active(job, model) == {*rule.patches, *features, *also} - RLHF_HEADS
 
 
 @pytest.mark.parametrize("flags", ["--fp8_format e4m3", "--fp4_format e2m1", "--use_megatron_fsdp true"])
@@ -76,11 +77,13 @@ def test_a_job_that_fits_only_with_the_patches_that_stand_aside_does_not_fit(fla
     assert plan(moe_job()).memfix.fits and not plan(moe_job(flags)).memfix.fits
 
 
-def test_grpo_and_a_saved_head_keep_their_logits():
+def test_grpo_and_a_saved_head_take_chunks_unless_a_rule_stops_their_patch():
     grpo = replace(moe_job(), command="rlhf").with_flags({"rlhf_type": "grpo"})
     for job in (grpo, job_of("Qwen3-8B", "--modules_to_save word_embeddings output_layer")):
         result = plan(job)
-        assert result.memfix.highs["logits"] == result.stock.highs["logits"] > 100
+        assert result.memfix.highs["logits"] < 3 and result.stock.highs["logits"] > 100
+    earlier = replace(grpo, swift_version=(4, 3))
+    assert plan(earlier).memfix.highs["logits"] > 100 and "log_probs" in said(earlier)
 
 
 def test_swift_3_keeps_the_logits_of_its_mtp_heads():

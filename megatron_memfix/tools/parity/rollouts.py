@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 import wrapt
 
 from megatron_memfix.tools.parity.hooks import wrap
@@ -34,6 +35,9 @@ def install() -> None:
 
 def start_no_engine(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     """GRPO's arguments insist on `--use_vllm`, so it is off only while the engine would start."""
+    from accelerate import PartialState
+
+    PartialState().backend = dist.get_backend()  # It takes the stand-in for NCCL, and would gather as only NCCL can.
     asked, trainer.args.use_vllm = trainer.args.use_vllm, False
     stock(*args, **kwargs)
     trainer.use_vllm = trainer.args.use_vllm = asked

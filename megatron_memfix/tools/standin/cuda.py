@@ -189,7 +189,8 @@ def _accept_split_tensors() -> None:
 def _accept_uneven_parts() -> None:
     """NCCL gathers and scatters parts of different sizes, as expert tensor parallelism needs. Gloo does not."""
 
-    def all_gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None) -> None:
+    def all_gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, async_op: bool = False) -> None:
+        assert not async_op
         parts[dist.get_rank(group)].detach().copy_(own.detach())
         for rank, part in zip(dist.get_process_group_ranks(group or dist.group.WORLD), parts, strict=True):
             dist.broadcast(part, rank, group=group)
