@@ -4,6 +4,7 @@ The runtime, the planner, the tracer and the table in docs/supported.md all read
 configuration and classes alone, never on its data, so all ranks decide alike.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -233,7 +234,16 @@ OTHER_ALLOCATOR = _rule("an allocator or a driver that lacks them", (SEGMENTS,))
 
 def in_config(patch: str, config: object) -> list[Cause]:
     """The rules for this patch or feature that Megatron's config turns on. An option that a release lacks is off."""
-    return [rule.found(sign.option) for rule, sign in _options(patch) if sign.holds(getattr(config, sign.option, None))]
+    options = _options(patch)
+    # A running job asks several times per layer, so the rules are applied again only if a value has changed.
+    values = tuple(map(getattr, itertools.repeat(config), options.names, itertools.repeat(None)))
+    if values != options.values:
+        pairs = zip(options.signs, values, strict=True)
+        options.values, options.causes = (
+            values,
+            [rule.found(sign.option) for (rule, sign), value in pairs if sign.holds(value)],
+        )
+    return options.causes
 
 
 def in_flags(read: Read) -> Iterator[Cause]:
@@ -247,6 +257,14 @@ def reason(patch: str, cause: Cause) -> str:
     return f"{f'{patch} are ' if patch in FEATURES else ''}left to stock with {cause}"
 
 
-@cache
-def _options(patch: str) -> list[tuple[Rule, Sign]]:
-    return [(rule, sign) for rule in RULES if patch in rule.patches for sign in rule.signs if sign.option]
+class _Options:
+    """The options that can stop a patch, with their latest values and what those turn on."""
+
+    def __init__(self, patch: str) -> None:
+        self.signs = [(rule, sign) for rule in RULES if patch in rule.patches for sign in rule.signs if sign.option]
+        self.names = [sign.option for _, sign in self.signs]
+        self.values: tuple | None = None
+        self.causes: list[Cause] = []
+
+
+_options = cache(_Options)

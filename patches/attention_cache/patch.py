@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,10 +27,8 @@ PATCH = "attention_cache"
 INPUTS = "query", "key", "value"
 
 
-@dataclass
-class _State:
-    outputs: WeakKeyDictionary[MicroBatch, Outputs | None] = field(default_factory=WeakKeyDictionary)
-    gradient_bytes: WeakKeyDictionary[Layer, int] = field(default_factory=WeakKeyDictionary)
+class _Started(WeakKeyDictionary[MicroBatch, Outputs | None]):
+    """None for a micro-batch that keeps no output."""
 
 
 @dataclass
@@ -49,7 +47,7 @@ def install() -> None:
 
 
 def _call_layer(call: Call[Layer]) -> Any:
-    batch, outputs = micro_batch.running(), session.state(_State).outputs
+    batch, outputs = micro_batch.running(), session.state(_Started)
     if batch is not None and batch.has_backward and batch not in outputs:
         outputs[batch] = _start(batch, call["hidden_states"])
     return call()
@@ -81,13 +79,11 @@ def _working_room(batch: MicroBatch, hidden: Tensor, shapes: dict[Layer, LayerSh
     config, samples = batch.model.config, hidden.shape[1]
     if batch.has_own_embeddings and config.pipeline_model_parallel_size > 1:
         return math.inf  # A later micro-batch's tower would run beside the outputs, and its need may be unknown.
-    tokens, gradient_bytes = len(hidden) * samples, session.state(_State).gradient_bytes
+    tokens = len(hidden) * samples
     needs = [heads.expected_room(batch.model, hidden, batch.has_labels) * (1 if batch.has_labels else 2)]
     for shape, layer in {shape: layer for layer, shape in shapes.items()}.items():
-        if layer not in gradient_bytes:
-            gradient_bytes[layer] = held_bytes(layer)
         is_tiled = micro_batch.takes("moe_tiles", layer)
-        layer_bytes = sizing.layer_bytes(shape, tokens, samples) + gradient_bytes[layer]
+        layer_bytes = sizing.layer_bytes(shape, tokens, samples) + held_bytes(layer)
         rows = policy.rows_beside_kept_outputs(shape, tokens, config.expert_model_parallel_size, is_tiled)
         needs.append(micro_batch.layers_at_once(config) * (layer_bytes + sizing.tile_bytes(shape, rows)))
     return max(needs)
@@ -106,7 +102,7 @@ def _call_core(call: Call[nn.Module]) -> Any:
         account.count(PATCH)
         return replayed
     batch = micro_batch.running()
-    outputs = None if batch is None else session.state(_State).outputs.get(batch)
+    outputs = None if batch is None else session.state(_Started).get(batch)
     if outputs is None or any(parts.graph_causes({"attention_bias": call.get("attention_bias")})):
         return call()
     spare = offload.Spare(PATCH, owns_its_bytes=segment.holds_layers)

@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from megatron_memfix.patches.common.protocols import Module
 from megatron_memfix.runtime import private
+from megatron_memfix.runtime.session import session
 
 
 def open_main_grad(parameter: Tensor) -> Tensor | None:
@@ -78,14 +80,21 @@ class GradientSums:
             yield
 
 
+class _HeldBytes(WeakKeyDictionary[object, int]):
+    """A walk over a module's parameters takes too long to repeat in every layer."""
+
+
 def held_bytes(module: nn.Module | Module) -> int:
     """What the sums may hold beside a part: its gradients, and fp32 totals unless `main_grad` is one."""
-    total = 0
-    for parameter in module.parameters():
-        if parameter.requires_grad:
-            has_total = getattr(parameter, "main_grad", None) is not None and not _has_narrow_main_grad(parameter)
-            total += parameter.nbytes + (0 if has_total else parameter.numel() * torch.float32.itemsize)
-    return total
+    known = session.state(_HeldBytes)
+    if module not in known:
+        known[module] = sum(_held_for(parameter) for parameter in module.parameters() if parameter.requires_grad)
+    return known[module]
+
+
+def _held_for(parameter: Tensor) -> int:
+    has_total = getattr(parameter, "main_grad", None) is not None and not _has_narrow_main_grad(parameter)
+    return parameter.nbytes + (0 if has_total else parameter.numel() * torch.float32.itemsize)
 
 
 def _has_narrow_main_grad(parameter: Tensor) -> bool:

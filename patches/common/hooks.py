@@ -49,6 +49,8 @@ class Call(Generic[Owner]):
         self.stock, self.instance, self.args, self.kwargs, self._positions = stock, instance, args, kwargs, positions
 
     def __call__(self, **replaced: Any) -> Any:
+        if not replaced:
+            return self.stock(*self.args, **self.kwargs)
         args, kwargs = list(self.args), dict(self.kwargs)
         for name, value in replaced.items():
             if self._is_positional(name):
@@ -145,7 +147,7 @@ def faults(owner: str) -> list[str]:
 
 def is_on(owner: str) -> bool:
     """After a fault, the budget and the report keep their other hooks, each of which is useful alone."""
-    return owner in (BUDGET, REPORT) or not (owner in session.settings.skip or faults(owner))
+    return owner in (BUDGET, REPORT) or not (owner in session.settings.skip or owner in session.state(_Hooks).faults)
 
 
 def registered() -> list[Hook]:

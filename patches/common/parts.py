@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +56,8 @@ class Parts(ABC):
     def __call__(self, *inputs: Tensor, forward: Forward | None = None) -> tuple[Tensor, ...]:
         """`forward` stands in for the method."""
         parameters = _trained(self.module)
-        return _Recomputed.apply(self, forward or self.forward, parameters, *inputs, *_in_fixed_order(parameters))
+        entries = _in_fixed_order(parameters) if parameters and order_matters(self.module) else parameters
+        return _Recomputed.apply(self, forward or self.forward, parameters, *inputs, *entries)
 
 
 @dataclass
@@ -119,6 +121,7 @@ def graph_causes(arguments: dict[str, Any]) -> Iterator[Cause]:
 @dataclass
 class _Reducers:
     overlapping: list[bool] = field(default_factory=list)
+    unseen: WeakKeyDictionary[nn.Module, bool] = field(default_factory=WeakKeyDictionary)
 
 
 def note_reducer(overlaps: bool) -> None:
@@ -128,9 +131,12 @@ def note_reducer(overlaps: bool) -> None:
 
 def order_matters(module: nn.Module) -> bool:
     """A `main_grad` shows Megatron's DDP, which may have been built before the plugin could see its options."""
-    if overlapping := session.state(_Reducers).overlapping:
-        return any(overlapping)
-    return hasattr(next((each for each in module.parameters() if each.requires_grad), None), "main_grad")
+    reducers = session.state(_Reducers)
+    if reducers.overlapping:
+        return any(reducers.overlapping)
+    if module not in reducers.unseen:
+        reducers.unseen[module] = any(hasattr(parameter, "main_grad") for parameter in module.parameters())
+    return reducers.unseen[module]
 
 
 @contextlib.contextmanager
@@ -139,7 +145,7 @@ def run_whole(module: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
 
     Call the module inside, and pass its output through the function. Its gradients then reach DDP in the peers' order.
     """
-    entries = _in_fixed_order(_trained(module)) if order_matters(module) else []
+    entries = _in_fixed_order(_trained(module)) if torch.is_grad_enabled() and order_matters(module) else []
     yield lambda output: _Join.apply(output, *entries) if entries else output
 
 
@@ -149,7 +155,7 @@ def remark_on_dropout(patch: str, module: nn.Module) -> None:
 
 
 def _trained(module: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in module.parameters() if parameter.requires_grad and torch.is_grad_enabled()]
+    return [each for each in module.parameters() if each.requires_grad] if torch.is_grad_enabled() else []
 
 
 def _in_fixed_order(parameters: Sequence[nn.Parameter]) -> list[Tensor]:

@@ -1,0 +1,107 @@
+"""Measures the host time that the plugin adds to a layer of a job that fits: python -m benchmarks.host_time
+
+A plain megatron-core model runs forward and backward on the CPU, under full recompute. Its layers are so narrow that
+the time goes to Python and to launching operators. Stock and patched take turns, each in a process of its own.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from typing import Any
+
+import torch
+
+import megatron_memfix
+from megatron_memfix.rules import settings
+from megatron_memfix.runtime import account
+from megatron_memfix.runtime.session import session
+from megatron_memfix.tools import standin
+from megatron_memfix.tools.trace import peers
+from megatron_memfix.tools.trace.network import Network
+from megatron_memfix.tools.trace.timeline import Timeline
+
+TARGET_MS = 1.0
+LAYERS, TOKENS, HIDDEN, RANKS = 8, 32, 16, 64
+KINDS: dict[str, dict[str, Any]] = {
+    "dense": {},
+    "MoE": {  # the reference job's experts and ranks
+        "num_moe_experts": 128,
+        "moe_router_topk": 8,
+        "expert_model_parallel_size": RANKS,
+        "moe_ffn_hidden_size": HIDDEN,
+        "moe_grouped_gemm": True,
+        "moe_token_dispatcher_type": "alltoall",
+    },
+}
+# On the CPU these two would run their kernels' references, which launch many operators where a GPU launches one.
+LEFT_OUT = frozenset({"unpermute", "cross_entropy"})
+
+
+def start(patched: bool) -> None:
+    """The other ranks are played by this one, as in a trace."""
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    standin.install()
+    peers.Peers(lambda *count: None, Network(Timeline(lambda: None, has_one_connection=True), 8)).install()
+    peers.join(0, RANKS)
+    from megatron.core import parallel_state, tensor_parallel
+
+    if patched:
+        megatron_memfix.enable()
+        session.settings = settings.Settings(skip=LEFT_OUT)
+    parallel_state.initialize_model_parallel(expert_model_parallel_size=RANKS, create_gloo_process_groups=False)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+@cache
+def model_of(kind: str) -> torch.nn.Module:
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+    from megatron.core.transformer import TransformerConfig
+
+    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    plain = {"add_bias_linear": False, "hidden_dropout": 0.0, "attention_dropout": 0.0}
+    config = TransformerConfig(
+        num_layers=LAYERS, hidden_size=HIDDEN, num_attention_heads=2, **recompute | plain | KINDS[kind]
+    )
+    spec = get_gpt_layer_with_transformer_engine_spec(config.num_moe_experts, config.moe_grouped_gemm)
+    return GPTModel(config, spec, HIDDEN, TOKENS, position_embedding_type="rope")
+
+
+def layer_milliseconds(kind: str) -> float:
+    model, ids = model_of(kind), torch.arange(TOKENS)[None]
+    started = time.thread_time()
+    model(ids % HIDDEN, ids, None, labels=ids % HIDDEN).mean().backward()
+    return 1000 * (time.thread_time() - started) / LAYERS
+
+
+def working_patches() -> set[str]:
+    return {patch for patch, calls in account.own().calls.items() if calls}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=100)
+    rounds, context = parser.parse_args().rounds, multiprocessing.get_context("spawn")
+    with (
+        ProcessPoolExecutor(1, context, start, (False,)) as stock,
+        ProcessPoolExecutor(1, context, start, (True,)) as patched,
+    ):
+        for kind in KINDS:
+            pairs = [
+                [side.submit(layer_milliseconds, kind).result() for side in (stock, patched)] for _ in range(rounds + 2)
+            ][2:]
+            added = statistics.median(after - before for before, after in pairs)
+            verdict = "met" if added < TARGET_MS else "MISSED"
+            stock_ms = statistics.median(before for before, _ in pairs)
+            print(f"{kind} layer: stock {stock_ms:.2f} ms, added {added:+.2f} ms (under {TARGET_MS:g}: {verdict})")
+        if idle := {"moe_tiles", "attention_cache"} - patched.submit(working_patches).result():
+            raise SystemExit(f"{', '.join(sorted(idle))} did no work, so stock was compared with itself.")
+
+
+if __name__ == "__main__":
+    main()
