@@ -47,6 +47,10 @@ class KeptTeacher:
         teacher = Teacher.keep(logits.hidden_TD, logits.head, rows)
         return cls(teacher.reordered(places_by_sample(labels_BS, rows).argsort()), labels_BS, rows.chunk_tokens)
 
+    @property
+    def nbytes(self) -> int:
+        return self.teacher.hidden_ME.nbytes + self.teacher.held_row_N.nbytes
+
     def detach(self) -> "KeptTeacher":
         return self
 

@@ -59,7 +59,9 @@ def _causes(trainer: Any) -> Iterator[Cause]:
             known[key] = stock_loss.is_as_known(module, *key)
         changed += ["jsd_loss"] * (not known[key])
         student, *teachers = (
-            deferral.wrappers_of(models[0])[-1] for models in (trainer.unwrapped_models, trainer.teacher_models) if models
+            deferral.wrappers_of(models[0])[-1]
+            for models in (trainer.unwrapped_models, trainer.teacher_models)
+            if models
         )
         if any(teacher.vocab_size < student.vocab_size for teacher in teachers):
             yield support.SMALLER_TEACHER.found()

@@ -1,6 +1,7 @@
 """Changes to a training process that the scenarios of `test_heads` need."""
 
 import functools
+from types import SimpleNamespace
 
 import torch
 
@@ -34,7 +35,7 @@ def entropy_bonus():
 
 
 def teacher_really_leaves():
-    """The stand-in's device is the host. So here fp64 stands for the host, and what the teacher leaves behind is NaN."""
+    """The stand-in's device is the host. So fp64 stands for the host here, and the teacher leaves NaN behind."""
 
     def move(dtype, stock, trainer, args, kwargs):
         for parameter in (each for model in trainer.teacher_models for each in model.parameters()):
@@ -104,3 +105,33 @@ def teacher_server():
         return values.log_softmax(-1).masked_fill(words[..., :1] % 3 == 0, -torch.inf), words
 
     wrap(GKD, "vocab_parallel_topk", top_k)
+
+
+def one_head_size():
+    """mcore-bridge 1.6 reads two settings of Gemma 4's that transformers 5.19 has moved into each layer's config."""
+    from transformers import Gemma4TextConfig
+
+    Gemma4TextConfig.global_head_dim, Gemma4TextConfig.num_global_key_value_heads = 16, None
+
+
+def muse_glimmers_head():
+    """Gives the student mcore-bridge's class for that model's language part, which scales and caps its logits."""
+
+    def graft(trainer):
+        from mcore_bridge.model.mm_gpts.muse_glimmer import MuseGlimmerTextGPTModel
+
+        model = trainer.unwrapped_models[0]
+        model.__class__ = MuseGlimmerTextGPTModel
+        model.config.hf_config.text_config = SimpleNamespace(final_logit_softcapping=1.5, output_multiplier=1.7)
+
+    before_training(graft)
+
+
+def blank_classifier():
+    """swift initialises only the rows of a new classifier that are zero, and the host's fresh memory may not be."""
+
+    def build(stock, layer, args, kwargs):
+        stock(*args, **kwargs)
+        layer.weight.data.zero_()
+
+    wrap("mcore_bridge.model.gpt_model", "OutputLayerLinear.__init__", build)

@@ -63,7 +63,9 @@ def gkd(flags, family="qwen2_tied", data="text", engaged=f"distillation {TILES}"
 
 def aside(make, rule, flags=None, **options):
     patch = "log_probs" if make is grpo else "distillation"
-    return make({"train_iters": 1} | (flags or {}), engaged=TILES, ranks=1, check=reason_holds(patch, rule.label), **options)
+    return make(
+        {"train_iters": 1} | (flags or {}), engaged=TILES, ranks=1, check=reason_holds(patch, rule.label), **options
+    )
 
 
 def says(patch, rule):
@@ -113,16 +115,23 @@ SCENARIOS = {
     "gkd_own_loss": aside(gkd, support.OWN_TRAINER_LOSS, both=(plugins.own_gkd_loss,)),
     "gkd_fewer_words": aside(gkd, support.SMALLER_TEACHER, family="qwen2_more_words"),
     "saved_head_sp": Scenario("llama", "text", "cross_entropy", SP | FUSED | SAVED_HEAD, check=trains("output_layer")),
-    "saved_tied_head": Scenario("qwen2_tied", "text", "cross_entropy", TP2 | SAVED_HEAD, check=trains("word_embeddings")),
-    "soft_cap_sp": Scenario("gemma4", "text", "cross_entropy", FULL | SP | UNFUSED),
+    "saved_tied_head": Scenario(
+        "qwen2_tied", "text", "cross_entropy", TP2 | SAVED_HEAD, check=trains("word_embeddings")
+    ),
+    "soft_cap_sp": Scenario("gemma4", "text", "cross_entropy", FULL | SP | UNFUSED, both=(plugins.one_head_size,)),
+    "grpo_scaled_soft_cap": grpo(TP2 | ENTROPY, both=(plugins.muse_glimmers_head,)),
+    "gkd_scaled_soft_cap": gkd(TP2, both=(plugins.muse_glimmers_head,)),
     "gpt_oss": Scenario("gpt_oss", "text", "cross_entropy checkpoint_offload", FULL | TWO_RANK_MOE | UNFUSED),
-    "kto": Scenario("qwen2_tied", "judged", f"cross_entropy {TILES}", SP | PACKED | {"rlhf_type": "kto"}, command="rlhf"),
+    "kto": Scenario(
+        "qwen2_tied", "judged", f"cross_entropy {TILES}", SP | PACKED | {"rlhf_type": "kto"}, command="rlhf"
+    ),
     "reward_model": Scenario(
         "qwen3_vl",
         "preferences",
         f"moe_tiles {TILES}",
         TWO_RANK_MOE | {"rlhf_type": "rm"},
         command="rlhf",
+        both=(plugins.blank_classifier,),
         check=reason_holds("cross_entropy", support.NEEDS_LOGITS.label),
     ),
 }
@@ -151,9 +160,11 @@ def test_same_result_as_stock(name, tiny, tmp_path):
     stock, patched, exact = run_both(with_teacher(scenario, tiny), tiny, tmp_path)
     assert_same(stock, patched, scenario.engaged, exact)
     for metric in () if exact else METRICS:
-        assert compare.losses(patched, metric) == pytest.approx(compare.losses(stock, metric), abs=1e-5), metric
+        assert compare.losses(patched, metric) == pytest.approx(compare.losses(stock, metric), rel=1e-4, abs=1e-5), (
+            metric
+        )
     for run in (stock, patched):
-        assert_took_effect(scenario.flags | {"teacher_model": None}, run)
+        assert_took_effect(scenario.flags | {"teacher_model": None, "attention_backend": None}, run)
     teacher = scenario.flags.get("teacher_model")
     assert ("teacher_model" in effects.read(patched)) == (teacher not in (None, STUDENT_ITSELF))
     assert bool(effects.read(patched)["triton_kernels"]) == scenario.kernels

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
 import wrapt
 
 from megatron_memfix.tools.parity.hooks import wrap
@@ -21,7 +20,10 @@ def install() -> None:
     calls = itertools.count()
 
     def complete(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-        samples, rng = trainer._preprocess_inputs(*args, **kwargs), random.Random(f"{next(calls)} {trainer.process_index}")
+        samples, rng = (
+            trainer._preprocess_inputs(*args, **kwargs),
+            random.Random(f"{next(calls)} {trainer.process_index}"),
+        )
         for sample in samples:
             answer = {"role": "assistant", "content": " ".join(rng.choices(WORDS, k=rng.randint(3, 12)))}
             sample.messages = [*(each for each in sample.messages if each["role"] != "assistant"), answer]
@@ -35,9 +37,6 @@ def install() -> None:
 
 def start_no_engine(stock: Callable[..., Any], trainer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     """GRPO's arguments insist on `--use_vllm`, so it is off only while the engine would start."""
-    from accelerate import PartialState
-
-    PartialState().backend = dist.get_backend()  # It takes the stand-in for NCCL, and would gather as only NCCL can.
     asked, trainer.args.use_vllm = trainer.args.use_vllm, False
     stock(*args, **kwargs)
     trainer.use_vllm = trainer.args.use_vllm = asked

@@ -147,10 +147,12 @@ def _gpt_oss() -> Any:
 
 def _gemma4() -> Any:
     """Its logits are capped low enough for the cap to matter."""
-    attention = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 16}
+    attention = {"head_dim": 16, "per_layer_config": {}, "sliding_window": 16}
     attention |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
     text = TEXT | attention | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 1.5}
-    return tf.Gemma4Config(text_config=text, tie_word_embeddings=False)
+    tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "position_embedding_size": 64}
+    tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+    return tf.Gemma4Config(text_config=text, vision_config=tower, tie_word_embeddings=False)
 
 
 def _qwen2(**sizes: int) -> Family:

@@ -315,7 +315,9 @@ class Stage:
         if not self._has_logits():
             return 0
         patch = standing.head_patch(self.job)  # GRPO and GKD pass no labels, so their MTP heads do not run.
-        return (patch not in self.active) + (patch == "cross_entropy" and support.MTP_HEADS not in self.active) * self.mtp
+        return (patch not in self.active) + (
+            patch == "cross_entropy" and support.MTP_HEADS not in self.active
+        ) * self.mtp
 
     def _loss_kind(self) -> Loss:
         implementation = self.job.flag("cross_entropy_fusion_impl") or "te"  # what swift 4.0 to 4.2 choose

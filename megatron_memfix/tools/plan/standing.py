@@ -44,7 +44,7 @@ def causes(job: Job, model: Architecture) -> dict[str, list[Cause]]:
 
 def active(job: Job, model: Architecture) -> frozenset[str]:
     """The patches, and the features of patches, that would do their work."""
-    stopped = causes(job, model).keys() | job.settings.skip 
+    stopped = causes(job, model).keys() | job.settings.skip
     patches = {patch.name for patch in PATCHES} - stopped - _other_head_patches(job)
     return frozenset(patches | {name for name, patch in support.FEATURES.items() if patch in patches} - stopped)
 

@@ -200,7 +200,15 @@ def _accept_uneven_parts() -> None:
         dist.all_reduce(totals, group=group)
         own.copy_(totals.split([len(part) for part in parts])[dist.get_rank(group)])
 
+    def gather_flat(
+        stock: Any, output_tensor: torch.Tensor, input_tensor: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        """NCCL counts only the elements, where gloo compares shapes."""
+        return stock(output_tensor.view(-1), input_tensor.reshape(-1), *args, **kwargs)
+
     _replace(dist, {"all_gather": all_gather, "reduce_scatter": reduce_scatter})
+    for name in {"all_gather_into_tensor", "all_gather_single"} & vars(dist).keys():
+        setattr(dist, name, functools.partial(gather_flat, getattr(dist, name)))
 
 
 def _accept_second_waits() -> None:

@@ -2,18 +2,21 @@
 
 import argparse
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from megatron_memfix.rules import support
 from megatron_memfix.rules.errors import InputError
 from megatron_memfix.rules.signs import Cause
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools import job as jobs
-from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.job import Job, model_config
+from megatron_memfix.tools.job.launch import Word, readable
 from megatron_memfix.tools.plan import architecture, findings, memory, overhead, screen, standing
 from megatron_memfix.tools.plan.architecture import Architecture
 from megatron_memfix.tools.plan.layout import Layout
 from megatron_memfix.tools.plan.result import Finding, Memory, Result
-from megatron_memfix.tools.trace import workers
+from megatron_memfix.tools.trace import rlhf, workers
 from megatron_memfix.tools.trace.messages import Device, Request, Trace
 
 
@@ -24,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     job = jobs.read(args)
-    if job.trainer != "megatron" or job.command == "rlhf":
-        raise InputError("only `megatron sft` and `megatron pt` can be traced. Use `memfix plan`.")
+    if job.trainer != "megatron":
+        raise InputError("only `megatron sft`, `megatron pt` and `megatron rlhf` can be traced. Use `memfix plan`.")
     return screen.show(trace(job, args.device or "fake"), args.json)
 
 
@@ -42,6 +45,10 @@ def trace(job: Job, device: Device = "fake") -> Result:
     with_memfix = worst_rank(job, model, patched)
     # The traced budget used the room that it found. The model knows how little it could do with.
     with_memfix = replace(with_memfix, needed_gib=min(with_memfix.needed_gib, planned[1].needed_gib))
+    if rlhf.kind(job) in ("grpo", "gkd") and job.flag("use_vllm") and job.flag("vllm_mode") != "server":
+        found.append(
+            Finding("warning", "The trace leaves out the rollouts.", "Leave room for what vLLM keeps on the card.")
+        )
     found += findings.left_to_stock(_unforeseen(standing.causes(job, model), patched))
     return Result(job, method, worst_rank(job, model, stock), with_memfix, found + _remarks(stock[0], patched[0]))
 
@@ -52,7 +59,22 @@ def run_side(job: Job, patched: bool) -> list[Trace]:
 
 def _requests(job: Job, patched: bool, device: Device) -> list[Request]:
     """The first pipeline stage holds the most micro-batches, and the last one the logits."""
-    return [Request(job, patched, stage, device) for stage in sorted({0, Layout.of(job).pp - 1})]
+    teacher = _teacher(job)
+    return [Request(job, patched, stage, device, teacher) for stage in sorted({0, Layout.of(job).pp - 1})]
+
+
+def _teacher(job: Job) -> tuple[str, dict[str, Any]] | None:
+    if job.flags.get("teacher_model_server"):
+        raise InputError("a teacher on a server cannot be traced. Remove --teacher_model_server, or use `memfix plan`.")
+    named = job.flags.get("teacher_model")
+    if job.command != "rlhf" or named in (None, job.flags.get("model")):
+        return None
+    try:
+        return model_config.find(Word(named), job.env, Path())
+    except InputError:
+        raise InputError(
+            f"found no config.json for the teacher {readable(named)!r}. Give --teacher_model a folder that holds one."
+        ) from None
 
 
 def worst_rank(job: Job, model: Architecture, traces: list[Trace]) -> Memory:

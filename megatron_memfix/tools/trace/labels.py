@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
@@ -80,6 +81,18 @@ class Labels:
         for module in language_model.modules():
             if isinstance(module, MoELayer):
                 self._followed[module] = "moe_buffers"
+
+    def follow_losses(self, trainer: Any) -> None:
+        """GRPO and GKD work on the logits after the model has returned them."""
+        if getattr(trainer.args, "rlhf_type", None) not in ("grpo", "gkd"):
+            return
+
+        def as_logits(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+            return self._as_part(stock, "logits")(*args, **kwargs)
+
+        for name in ("forward_step", "loss_func", "compute_per_token_logps"):
+            # Through wrapt's wrapper, the patches still see that the method is swift's own.
+            setattr(trainer, name, wrapt.FunctionWrapper(getattr(trainer, name), as_logits))
 
     def _before_layer(self, layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         hidden = kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]

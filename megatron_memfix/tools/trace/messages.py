@@ -1,7 +1,7 @@
 """What the command asks of a worker process, and what it hears back. Imports no torch."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.plan.result import Work
@@ -18,6 +18,7 @@ class Request:
     patched: bool
     stage: int = 0  # of the pipeline
     device: Device = "fake"
+    teacher: tuple[str, dict[str, Any]] | None = None  # the name and config.json of a teacher that is another model
 
     @property
     def stages(self) -> int:

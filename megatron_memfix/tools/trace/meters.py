@@ -17,7 +17,7 @@ from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools import standin
 from megatron_memfix.tools.plan import overhead
 from megatron_memfix.tools.standin import memory, streams
-from megatron_memfix.tools.trace import attention, fake_card, tiles, training
+from megatron_memfix.tools.trace import attention, fake_card, rlhf, tiles, training
 from megatron_memfix.tools.trace.device import FakeDevice
 from megatron_memfix.tools.trace.labels import Labels, relabel
 from megatron_memfix.tools.trace.ledger import Ledger
@@ -45,7 +45,8 @@ class Traced:
             relabel(tensor, term)
         tiles.abridge(self.timeline)
         self._time_micro_batches(trainer)
-        for model in trainer.unwrapped_models:
+        self.labels.follow_losses(trainer)
+        for model in (*trainer.unwrapped_models, *rlhf.frozen_models(trainer)):
             self.labels.follow(model, self.ledger.live.__contains__)
             if getattr(model, "visual", None) is not None:
                 attention.use_in_tower(model.visual)

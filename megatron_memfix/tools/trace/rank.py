@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 import megatron_memfix
-from megatron_memfix.tools.trace import peers, routing, sample, training
+from megatron_memfix.tools.trace import peers, rlhf, routing, sample, training
 from megatron_memfix.tools.trace.messages import Request, Trace
 from megatron_memfix.tools.trace.meters import Measured, Traced
 from megatron_memfix.tools.trace.network import Network
@@ -36,9 +37,9 @@ def run(request: Request, folder: Path, progress: Progress) -> Trace:
         args = training.arguments(request, folder)
         try:
             with meter.building("other"):
-                trainer = training.trainer(args, meter.building)
+                trainer = training.trainer(request.job, args, meter.building)
             restored = [training.restore_lora_dropout(model, args.lora_dropout) for model in trainer.unwrapped_models]
-            others.stage_input_shape = sample.stage_input_shape(request.job, args, trainer.config.hidden_size)
+            _announce_stage_inputs(request, trainer, others)
             _train(request, trainer, meter, progress)
         except torch.OutOfMemoryError:
             return replace(meter.result(), out_of_memory=True)
@@ -50,16 +51,37 @@ def run(request: Request, folder: Path, progress: Progress) -> Trace:
         return replace(meter.result(), patches=patches, dropout_restored=any(restored))
 
 
+def _announce_stage_inputs(request: Request, trainer: Any, others: peers.Peers) -> None:
+    """A teacher's pass runs outside the pipeline's schedule, and has a width of its own."""
+
+    def announce(config: Any) -> None:
+        others.stage_input_shape = sample.stage_input_shape(request.job, trainer.args, config.hidden_size)
+
+    announce(trainer.config)
+    if getattr(trainer, "teacher_models", None):
+        loaded = trainer.load_teacher_model_context
+
+        @contextlib.contextmanager
+        def teaching() -> Iterator[None]:
+            announce(trainer.teacher_config)
+            with loaded():
+                yield
+            announce(trainer.config)
+
+        trainer.load_teacher_model_context = teaching
+
+
 def _train(request: Request, trainer: Any, meter: Traced | Measured, progress: Progress) -> None:
     args, models = trainer.args, trainer.unwrapped_models
     training.shorten_step(args)
-    for model in models:
+    for model in (*models, *rlhf.frozen_models(trainer)):
         routing.impose(model, request.job.skew)
     meter.follow(trainer)
     _report_layers(models, args, progress)
     batch = sample.micro_batch(request.job, args, trainer.template.config, trainer.config.position_embedding_type)
     if "pixel_values_videos" in batch:
         batch["pixel_values_videos"] = meter.pixels(batch["pixel_values_videos"])
+    batch = rlhf.as_collated(request.job, batch, args.micro_batch_size)
     batches = [map(dict, itertools.repeat(batch)) for _ in models]
     for _ in range(STEPS):
         with meter.step():

@@ -7,6 +7,7 @@ import torch
 
 from megatron_memfix.rules.errors import InputError
 from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.trace import rlhf
 
 IGNORE_INDEX = -100
 DEFAULT_FRAME_TOKENS = 768  # swift's VIDEO_MAX_TOKEN_NUM
@@ -24,13 +25,14 @@ def padded_length(job: Job, args: Any) -> int:
 def stage_input_shape(job: Job, args: Any, hidden: int) -> tuple[int, int, int]:
     """Of the hidden states that pass between pipeline stages."""
     ranks = args.context_parallel_size * (args.tensor_model_parallel_size if args.sequence_parallel else 1)
-    tokens, samples = padded_length(job, args) // ranks, args.micro_batch_size
+    tokens, samples = padded_length(job, args) // ranks, args.micro_batch_size * rlhf.samples_per_example(job)
+    tokens *= rlhf.hidden_states_between_stages(job)
     return (tokens * samples, 1, hidden) if args.padding_free else (tokens, samples, hidden)
 
 
 def micro_batch(job: Job, args: Any, hf_config: Any, positions: str) -> dict[str, Any]:
     """On the host. The pixels and the attention mask are expanded from one element, and so take no memory there."""
-    samples, length = args.micro_batch_size, padded_length(job, args)
+    samples, length = args.micro_batch_size * rlhf.samples_per_example(job), padded_length(job, args)
     frames, height, width = _frames(job)
     video_tokens = frames * height * width
     input_ids_BT = torch.ones(samples, length, dtype=torch.long)

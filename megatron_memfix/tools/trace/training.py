@@ -13,26 +13,26 @@ from typing import Any
 from torch import nn
 
 from megatron_memfix.rules.errors import InputError
+from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.job.flags import to_words
+from megatron_memfix.tools.trace import rlhf
 from megatron_memfix.tools.trace.messages import Request
 
 # These read or write files, reach a server, or run code that the script names. A trace does none of that.
 _LEFT_OUT = re.compile(
     r"(mcore_|ref_|mcore_ref_)?(model|adapters?)|.*dataset|custom_.*|external_plugins|callbacks|report_to|hub_.*"
     r"|.*_dir|.*_path|model_kwargs|model_revision|use_hf|new_special_tokens|system|async_save|load_args|use_ray"
+    r"|teacher_model(_revision)?|reward_(funcs|weights|model.*)|multi_turn_scheduler|(use_)?gym_env|vllm_server_.*"
 )
 
 
 def arguments(request: Request, folder: Path) -> Any:
     """Swift's parsed arguments. Parsing them also makes Megatron's process groups."""
-    from swift.megatron.arguments import MegatronSftArguments
+    from swift.megatron.arguments import MegatronRLHFArguments, MegatronSftArguments
     from swift.utils import parse_args
 
     job = request.job
-    model = folder / re.sub(r"[^\w.-]|^\.*$", "_", job.model_name)[:100]  # swift takes the template from the name
-    model.mkdir()
-    # Without `auto_map`, transformers runs no code that the config names.
-    (model / "config.json").write_text(json.dumps({k: v for k, v in job.config.items() if k != "auto_map"}))
+    model = _write_config(folder, job.model_name, job.config)
     (folder / "unread.jsonl").touch()
     flags = {name: value for name, value in job.flags.items() if not _LEFT_OUT.fullmatch(name)}
     if any(job.flags.get(name) for name in ("adapters", "mcore_adapter")):
@@ -49,26 +49,40 @@ def arguments(request: Request, folder: Path) -> Any:
         "tp_comm_overlap": False,  # its buffers are shared with real peers
         "perform_initialization": request.device != "fake",
     }
+    if job.command == "rlhf" and job.flags.get("teacher_model"):
+        flags["teacher_model"] = _write_config(folder / "teacher", *request.teacher) if request.teacher else model
+    if rlhf.kind(job) == "grpo":
+        flags["use_vllm"] = True  # Its arguments insist, although no engine starts.
     if not flags.get("fp16"):
         flags.setdefault("torch_dtype", "bfloat16")  # swift asks the card, and the fake one does not answer
     if request.device != "cuda":
         flags["vit_attn_impl"] = "sdpa"
-    args, unknown = parse_args(MegatronSftArguments, to_words(flags))
+    args, unknown = parse_args(
+        MegatronRLHFArguments if job.command == "rlhf" else MegatronSftArguments, to_words(flags)
+    )
     if unknown:
         raise InputError(f"the installed ms-swift does not take {' '.join(unknown)}. Remove it, or use `memfix plan`.")
     args.callbacks = []
     return args
 
 
-def trainer(args: Any, building: Callable[[str], AbstractContextManager[None]]) -> Any:
+def _write_config(folder: Path, name: str, config: dict[str, Any]) -> Path:
+    model = folder / re.sub(r"[^\w.-]|^\.*$", "_", name)[:100]  # swift takes the template from the name
+    model.mkdir(parents=True)
+    # Without `auto_map`, transformers runs no code that the config names.
+    (model / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k != "auto_map"}))
+    return model
+
+
+def trainer(job: Job, args: Any, building: Callable[[str], AbstractContextManager[None]]) -> Any:
+    from mcore_bridge.bridge import GPTBridge
     from swift.megatron import trainers
-    from swift.megatron.utils import prepare_mcore_model
     from transformers import AutoConfig
 
-    class Trainer(trainers.MegatronTrainer):
-        def _prepare_peft_model(self, models: list[nn.Module]) -> list[nn.Module]:
-            return [prepare_mcore_model(self.args, model) for model in models]  # and load no weights
+    GPTBridge.load_weights = lambda *args, **kwargs: None
+    stock: Any = rlhf.trainer_class(job) if job.command == "rlhf" else trainers.MegatronTrainer
 
+    class Trainer(stock):
         def get_optimizer_and_scheduler(self) -> Any:
             with building("optimizer"):
                 return super().get_optimizer_and_scheduler()
@@ -101,7 +115,7 @@ def shorten_step(args: Any) -> None:
 
 def static_tensors(built: Any) -> Iterator[tuple[Any, str]]:
     """The parameters and gradient buffers, each with its term."""
-    for model in built.unwrapped_models:
+    for model in (*built.unwrapped_models, *rlhf.frozen_models(built)):
         for parameter in model.parameters():
             yield parameter, "weights"
             if (gradient := getattr(parameter, "main_grad", None)) is not None:
