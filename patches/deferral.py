@@ -158,9 +158,17 @@ def _product(patch: str, layer: protocols.Head, stock: Callable[..., Tensor], **
         standing.applies(patch, None, support.CASTING_HEAD.found(" and ".join(sorted(map(str, dtypes)))))
         return stock(**arguments)
     account.count(patch)
+    if not torch.is_grad_enabled():
+        # GRPO's old policy takes its log-probabilities after `no_grad` has ended, and they must have no graph.
+        hidden_SBD, weight_VD, bias_V = map(_without_graph, (hidden_SBD, weight_VD, bias_V))
     layout = {"group": layer.tp_group, "sequence_parallel": arguments["sequence_parallel"]}
     head = Head(weight_VD, bias_V, find_main_grad=open_main_grad, **layout)
     return DeferredLogits(patch, hidden_SBD.flatten(0, 1), head, samples=hidden_SBD.shape[1])
+
+
+def _without_graph(tensor: Any) -> Any:
+    """A frozen parameter stays itself, so that it can be followed if its model is offloaded."""
+    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
 
 
 def _through_head(model: Any, after: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:

@@ -221,6 +221,7 @@ SMALLER_TEACHER = _rule("a teacher whose vocabulary is smaller than the student'
 
 # Vision.
 UNKNOWN_TOWER = _rule("an unknown vision tower", ("vision",))
+INNER_FEATURES = _rule("features that are taken from a tower's inner layers", ("vision",))
 
 # The allocator. CUDA IPC and NCCL cannot register memory that lies in expandable segments.
 _rule(

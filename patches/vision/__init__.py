@@ -6,4 +6,6 @@ group at a time, on every rank: upstream averages its gradients over TP.
 
 Upstream still decides where each feature goes. Its `get_inputs_embeds` runs on the features' row numbers, one integer
 wide, and the real features then follow those numbers.
+
+Towers that take a batch of image tiles, and the audio towers, have no such grids. `encoders` cuts their calls instead.
 """

@@ -44,13 +44,29 @@ def _invert(numbers: Tensor, features: int) -> Tensor:
     return numbers.new_full((features + 1,), len(numbers)).scatter_(0, numbers + 1, rows)[1:]
 
 
+def is_trained(tower: Any) -> bool:
+    """DPO's reference pass turns `requires_grad` off, but a trained parameter still has its `main_grad` then."""
+    return any(each.requires_grad or hasattr(each, "main_grad") for each in tower.parameters())
+
+
+@contextlib.contextmanager
+def checkpointing(tower: Any, allowed: bool) -> Iterator[None]:
+    """Transformers' own recompute: off, or in the form that works under `autograd.grad`."""
+    with contextlib.ExitStack() as stack:
+        for module in tower.modules():
+            if getattr(module, "gradient_checkpointing", False):
+                function = partial(checkpoint, use_reentrant=False)
+                stack.enter_context(shadow(module, "gradient_checkpointing", allowed))
+                stack.enter_context(shadow(module, "_gradient_checkpointing_func", function))
+        yield
+
+
 class Tower:
     def __init__(self, module: Any) -> None:
         from megatron.core import parallel_state
 
         self.module = module
-        # DPO's reference pass turns `requires_grad` off, but a trained parameter still has its `main_grad` then.
-        self.trains = any(p.requires_grad or hasattr(p, "main_grad") for p in module.parameters())
+        self.trains = is_trained(module)
         self.levels = len(getattr(module, "deepstack_visual_indexes", ()))
         self.group_tokens = policy.frame_group_tokens(self.trains, session.settings.chunk_tokens)
         self.peers = parallel_state.get_tensor_and_context_parallel_group()
@@ -95,17 +111,6 @@ class Tower:
                 (group, padded[:, : group.tokens]) for group, padded in zip(turn, gathered.chunk(ranks), strict=True)
             )
 
-    @contextlib.contextmanager
-    def checkpointing(self, allowed: bool) -> Iterator[None]:
-        """Transformers' own recompute: off, or in the form that works under `autograd.grad`."""
-        with contextlib.ExitStack() as stack:
-            for module in self.module.modules():
-                if getattr(module, "gradient_checkpointing", False):
-                    function = partial(checkpoint, use_reentrant=False)
-                    stack.enter_context(shadow(module, "gradient_checkpointing", allowed))
-                    stack.enter_context(shadow(module, "_gradient_checkpointing_func", function))
-            yield
-
 
 class _Groups(parts.Parts):
     """Takes the text's embeddings, and gives those with the features in place, and the deepstack rows."""
@@ -124,7 +129,7 @@ class _Groups(parts.Parts):
         width = embeddings_BSD.shape[2]
         merged = torch.cat([embeddings_BSD.flatten(0, 1), embeddings_BSD.new_empty(1, width)])
         deepstack = embeddings_BSD.new_empty(tower.levels, placement.deepstack_rows + 1, width)
-        with tower.checkpointing(allowed=False):
+        with checkpointing(tower.module, allowed=False):
             for group, features in tower.encode_all(self.groups, embeddings_BSD):
                 span = slice(group.first, group.last)
                 merged.index_copy_(0, placement.row_N[span], features[0].to(merged.dtype))
@@ -146,7 +151,7 @@ class _Groups(parts.Parts):
             if grad_deepstack is None:  # This rank holds no visual token, and the mergers still need a gradient.
                 grad_deepstack = grad_BSD.new_empty(tower.levels, 0, grad_BSD.shape[2])
             grad_rows = grad_BSD.flatten(0, 1)
-            with tower.checkpointing(allowed=budget.headroom() < graph_bytes):
+            with checkpointing(tower.module, allowed=budget.headroom() < graph_bytes):
                 for group in self.groups:
                     span = slice(group.first, group.last)
                     own = [_rows_or_zeros(grad_rows, placement.row_N[span])]

@@ -1,7 +1,8 @@
 """Hooks swift's multimodal model, its batch loader and its collator."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,10 @@ from megatron_memfix.patches.common.hooks import Call, Site
 from megatron_memfix.patches.common.objects import shadow
 from megatron_memfix.patches.common.protocols import MultimodalModel
 from megatron_memfix.patches.hosts import mcore
-from megatron_memfix.patches.vision import families
+from megatron_memfix.patches.vision import cuts, encoders, families
 from megatron_memfix.patches.vision.families import PIXEL_KEYS, Family
 from megatron_memfix.patches.vision.frames import Frames
-from megatron_memfix.patches.vision.groups import Placement, Tower
+from megatron_memfix.patches.vision.groups import Placement, Tower, checkpointing
 from megatron_memfix.patches.vision.pixel_cast import CastingCollator
 from megatron_memfix.rules import support
 from megatron_memfix.rules.signs import Cause
@@ -61,7 +62,10 @@ def _note_model(call: Call[MultimodalModel]) -> None:
 
 def _takes_host_pixels() -> bool:
     models = session.state(_Models)
-    return bool(models) and not any(standing.causes(PATCH, model.config, *_causes(model)) for model in models)
+    if not models or any(standing.causes(PATCH, model.config, *_causes(model)) for model in models):
+        return False
+    # Upstream's own code moves and casts the pixels of a tower without grids.
+    return all(family.grids for model in models if model.visual is not None and (family := _family(model)))
 
 
 def _tower_dtype() -> torch.dtype | None:
@@ -91,10 +95,22 @@ def _forward(call: Call[MultimodalModel]) -> Any:
         return call()
     family = _family(model)
     assert family is not None
-    with shadow(
-        model.visual, "get_inputs_embeds", partial(_embed, family, model.visual, model.visual.get_inputs_embeds)
-    ):
+    with in_groups(family, model.visual):
         return call()
+
+
+@contextlib.contextmanager
+def in_groups(family: Family, wrapper: Any) -> Iterator[None]:
+    """Inside, the wrapper's `get_inputs_embeds` runs its towers in groups."""
+    with contextlib.ExitStack() as stack:
+        if family.grids:
+            embed = partial(_embed, family, wrapper, wrapper.get_inputs_embeds)
+            stack.enter_context(shadow(wrapper, "get_inputs_embeds", embed))
+        else:
+            stack.enter_context(encoders.in_groups(PATCH, getattr(wrapper, family.attribute), cuts.by_image))
+        if family.audio:
+            stack.enter_context(encoders.in_groups(PATCH, getattr(wrapper, family.audio), cuts.by_window))
+        yield
 
 
 def _embed(family: Family, wrapper: Any, stock: Callable[..., Any], embeddings_BSD: Tensor, **batch: Any) -> Any:
@@ -113,27 +129,50 @@ def _embed(family: Family, wrapper: Any, stock: Callable[..., Any], embeddings_B
     parts.remark_on_dropout(PATCH, tower.module)
 
     no_pixels = {name: torch.empty(len(rows), 0, device=device) for name, rows in pixels.items()}
-    with shadow(wrapper, family.attribute, _RowNumbers(tower.module.dtype, frames.tokens, family.has_deepstack)):
-        numbered = stock(torch.full((*embeddings_BSD.shape[:2], 1), -1, device=device), **batch | no_pixels)
-    if not isinstance(numbered, dict):
-        return tower.embed(embeddings_BSD, groups, Placement(numbered, None, frames.tokens))[0]
-    placement = Placement(numbered["inputs_embeds"], numbered["deepstack_visual_embeds"], frames.tokens)
+    numbers_N1 = torch.arange(frames.tokens, device=device)[:, None]
+    unnumbered_BS1 = torch.full((*embeddings_BSD.shape[:2], 1), -1, device=device)
+    with shadow(wrapper, family.attribute, _FixedFeatures(tower.module.dtype, numbers_N1, family.has_deepstack)):
+        numbered = _without_audio(family, wrapper, stock, unnumbered_BS1, batch | no_pixels)
+    results = numbered if isinstance(numbered, dict) else {"inputs_embeds": numbered}
+    placement = Placement(results["inputs_embeds"].long(), results.get("deepstack_visual_embeds"), frames.tokens)
     merged_BSD, deepstack = tower.embed(embeddings_BSD, groups, placement)
+    if family.audio:
+        merged_BSD = _only_audio(family, wrapper, stock, merged_BSD, batch)
+    if not isinstance(numbered, dict):
+        return merged_BSD
     return numbered | {"inputs_embeds": merged_BSD, "deepstack_visual_embeds": deepstack if tower.levels else None}
 
 
+def _without_audio(family: Family, wrapper: Any, stock: Callable[..., Any], rows: Tensor, batch: dict[str, Any]) -> Any:
+    """Without audio, upstream adds zero times a dummy clip's features. In fp64 the row numbers survive that sum."""
+    if not family.audio:
+        return stock(rows, **batch)
+    with shadow(wrapper, "get_audio_features", lambda *_: rows.new_zeros(1, 1, dtype=torch.float64)):
+        return stock(rows.double(), **batch | {"input_features": None})
+
+
+def _only_audio(
+    family: Family, wrapper: Any, stock: Callable[..., Any], merged_BSD: Tensor, batch: dict[str, Any]
+) -> Tensor:
+    """Likewise, without pixels it adds zero times a dummy image's features."""
+    unseen = dict.fromkeys((*family.grids, "mm_token_type_ids"))
+    nothing = _FixedFeatures(merged_BSD.dtype, merged_BSD.new_zeros(1, 1), family.has_deepstack)
+    with shadow(wrapper, family.attribute, nothing):
+        result = stock(merged_BSD, **batch | unseen)
+    return result["inputs_embeds"] if isinstance(result, dict) else result
+
+
 def _embed_as_stock(tower: Tower, stock: Callable[..., Any], embeddings_BSD: Tensor, batch: dict[str, Any]) -> Any:
-    with tower.checkpointing(allowed=True), parts.run_whole(tower.module) as join:
+    with checkpointing(tower.module, allowed=True), parts.run_whole(tower.module) as join:
         result = stock(embeddings_BSD, **batch)
     return result | {"inputs_embeds": join(result["inputs_embeds"])} if isinstance(result, dict) else join(result)
 
 
-class _RowNumbers:
-    """A tower whose every feature is its own row number."""
+class _FixedFeatures:
+    """Stands in for a tower, and gives these features whatever the pixels."""
 
-    def __init__(self, dtype: torch.dtype, tokens: int, has_deepstack: bool) -> None:
-        self.dtype, self.tokens, self.has_deepstack = dtype, tokens, has_deepstack
+    def __init__(self, dtype: torch.dtype, features: Tensor, has_deepstack: bool) -> None:
+        self.dtype, self.features, self.has_deepstack = dtype, features, has_deepstack
 
     def __call__(self, pixels: Tensor, grid_thw: Tensor) -> Any:
-        numbers = torch.arange(self.tokens, device=pixels.device)[:, None]
-        return (numbers, [numbers]) if self.has_deepstack else numbers
+        return (self.features, [self.features]) if self.has_deepstack else self.features

@@ -107,11 +107,16 @@ def teacher_server():
     wrap(GKD, "vocab_parallel_topk", top_k)
 
 
-def one_head_size():
+def gemma4_on_text():
     """mcore-bridge 1.6 reads two settings of Gemma 4's that transformers 5.19 has moved into each layer's config."""
     from transformers import Gemma4TextConfig
 
     Gemma4TextConfig.global_head_dim, Gemma4TextConfig.num_global_key_value_heads = 16, None
+
+    def forward(stock, model, args, kwargs):
+        return stock(*args, **kwargs, mm_token_type_ids=torch.zeros_like(kwargs["input_ids"]))  # as its own template
+
+    wrap("mcore_bridge.model.mm_gpt_model", "MultimodalGPTModel.forward", forward)
 
 
 def muse_glimmers_head():

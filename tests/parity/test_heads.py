@@ -77,7 +77,7 @@ def says(patch, rule):
 
 SCENARIOS = {
     "grpo_tp2_ep2": grpo(
-        TWO_RANK_MOE | PACKED | ENTROPY,
+        TWO_RANK_MOE | PACKED | ENTROPY | SAVED_HEAD,
         "qwen3_moe",
         patched_only=(plugins.ratio_is_exactly_one,),
         settings={"skip": "cross_entropy"},
@@ -118,7 +118,7 @@ SCENARIOS = {
     "saved_tied_head": Scenario(
         "qwen2_tied", "text", "cross_entropy", TP2 | SAVED_HEAD, check=trains("word_embeddings")
     ),
-    "soft_cap_sp": Scenario("gemma4", "text", "cross_entropy", FULL | SP | UNFUSED, both=(plugins.one_head_size,)),
+    "soft_cap_sp": Scenario("gemma4", "text", "cross_entropy", FULL | SP | UNFUSED, both=(plugins.gemma4_on_text,)),
     "grpo_scaled_soft_cap": grpo(TP2 | ENTROPY, both=(plugins.muse_glimmers_head,)),
     "gkd_scaled_soft_cap": gkd(TP2, both=(plugins.muse_glimmers_head,)),
     "gpt_oss": Scenario("gpt_oss", "text", "cross_entropy checkpoint_offload", FULL | TWO_RANK_MOE | UNFUSED),

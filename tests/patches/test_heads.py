@@ -34,7 +34,9 @@ def _config(**options):
         return None
     sizes = {"num_layers": 2, "hidden_size": 8, "num_attention_heads": 2, "init_method_std": 0.3}
     layout = {"tensor_model_parallel_size": ranks, "sequence_parallel": ranks > 1}
-    return TransformerConfig(hidden_dropout=0, attention_dropout=0, **sizes | layout | options)
+    config = TransformerConfig(hidden_dropout=0, attention_dropout=0, **sizes | layout | options)
+    config.mtp_unroll_steps = config.mtp_num_layers  # Importing mcore-bridge has made megatron-core read this.
+    return config
 
 
 def _gpt(config):

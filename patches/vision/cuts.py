@@ -1,0 +1,69 @@
+"""Cuts one call of an encoder into calls whose features, joined in order, are the whole call's.
+
+Each function takes the call's arguments by name, and the positions that one group may put through the encoder.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+Arguments = dict[str, Any]
+
+
+class Group(NamedTuple):
+    arguments: Arguments
+    positions: int  # image patches, or audio frames after the convolutions
+
+
+def by_image(config: Any, arguments: Arguments, most_positions: int) -> list[Group]:
+    """For a tower that takes a batch of image tiles or frames, whole or already in patches."""
+    pixels = arguments["pixel_values"]
+    side = config.patch_size if isinstance(config.patch_size, int) else config.patch_size[0]
+    patches = max(pixels.shape[1] if pixels.dim() == 3 else pixels.shape[2:].numel() // side**2, 1)
+    step = max(most_positions // patches, 1)
+    batched = [name for name, value in arguments.items() if isinstance(value, Tensor)]
+    spans = [slice(first, first + step) for first in range(0, len(pixels), step)]
+    return [Group(arguments | {name: arguments[name][span] for name in batched}, step * patches) for span in spans]
+
+
+def by_window(config: Any, arguments: Arguments, most_positions: int) -> list[Group]:
+    """For the audio towers of Qwen's Omni models, which attend within windows counted from each clip's start.
+
+    A clip that is cut between two windows gives the same features as two clips.
+    """
+    features_MF, lengths = arguments["input_features"], arguments["feature_lens"]
+    chunk = 2 * config.n_window
+    window = chunk * (getattr(config, "n_window_infer", chunk) // chunk)
+    step = window * max(2 * most_positions // window, 1)
+    groups, first = [], 0
+    for pieces in _gather(_pieces(lengths.tolist(), step), step, chunk):
+        own = {
+            "input_features": features_MF[:, first : first + sum(pieces)],
+            "feature_lens": lengths.new_tensor(pieces),
+        }
+        if arguments.get("aftercnn_lens") is not None:
+            own["aftercnn_lens"] = (own["feature_lens"] - 1) // 2 + 1
+        groups.append(Group(arguments | own, sum(pieces) // 2))
+        first += sum(pieces)
+    return groups
+
+
+def _pieces(lengths: list[int], step: int) -> list[int]:
+    """A clip's last piece takes the remainder, which alone might be too short to give a feature."""
+    pieces = []
+    for length in lengths:
+        cuts = max(length // step - 1, 0)
+        pieces += [*[step] * cuts, length - cuts * step]
+    return pieces
+
+
+def _gather(pieces: list[int], step: int, chunk: int) -> list[list[int]]:
+    """Every group holds a full chunk. The tower pads to a call's longest, and Qwen3's convolutions read the padding."""
+    groups: list[list[int]] = [[]]
+    for piece in pieces:
+        if sum(groups[-1]) >= step and max(groups[-1]) >= chunk:
+            groups.append([])
+        groups[-1].append(piece)
+    if len(groups) > 1 and max(groups[-1]) < chunk:
+        groups[-2:] = [groups[-2] + groups[-1]]
+    return groups

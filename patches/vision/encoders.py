@@ -1,0 +1,89 @@
+"""Runs an encoder a group of image tiles or of audio windows at a time, and hands upstream the joined features.
+
+A frozen encoder keeps no graph, and a trained one is recomputed in backward. The aligner and the placing of the
+features stay upstream's, and every rank encodes all groups, as in stock.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_memfix.patches.common import parts, standing
+from megatron_memfix.patches.common.gradient_sums import GradientSums, held_bytes
+from megatron_memfix.patches.common.objects import shadow
+from megatron_memfix.patches.vision.cuts import Arguments, Group
+from megatron_memfix.patches.vision.groups import checkpointing, is_trained
+from megatron_memfix.rules import policy, sizing, support
+from megatron_memfix.runtime import account, budget, handshake, offload
+from megatron_memfix.runtime.session import session
+
+Cut = Callable[[Any, Arguments, int], list[Group]]
+POSITIONS_PER_TOKEN = 4  # Most aligners merge two by two patches.
+
+
+def in_groups(patch: str, encoder: Any, cut: Cut) -> contextlib.AbstractContextManager[None]:
+    return shadow(encoder, "forward", partial(_encode, patch, encoder, encoder.forward, cut))
+
+
+def _encode(patch: str, encoder: Any, stock: Callable[..., Any], cut: Cut, *args: Any, **kwargs: Any) -> Any:
+    from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+    arguments = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
+    if arguments.get("output_hidden_states") and not standing.applies(patch, None, support.INNER_FEATURES.found()):
+        return stock(*args, **kwargs)
+    group_tokens = policy.frame_group_tokens(is_trained(encoder), session.settings.chunk_tokens)
+    groups = cut(encoder.config, arguments, POSITIONS_PER_TOKEN * group_tokens)
+    if len(groups) <= 1:
+        account.count(patch, 0)
+        with checkpointing(encoder, allowed=True), parts.run_whole(encoder) as join:
+            output = stock(*args, **kwargs)
+        output.last_hidden_state = join(output.last_hidden_state)
+        return output
+    handshake.verify()
+    account.count(patch, len(groups))
+    parts.remark_on_dropout(patch, encoder)
+    if any(getattr(module, "drop_prob", 0) and module.training for module in encoder.modules()):
+        account.remark(patch, "stochastic depth keeps its rate, but draws other masks than stock")
+    return BaseModelOutputWithPooling(last_hidden_state=_Calls(encoder, stock, groups)()[0])
+
+
+class _Calls(parts.Parts):
+    def __init__(self, encoder: Any, stock: Callable[..., Any], groups: list[Group]) -> None:
+        self.module, self.stock, self.groups = encoder, stock, groups
+        self.rows: list[int] = []  # of each group's features
+        config, positions = encoder.config, max(group.positions for group in groups)
+        hidden, width = _size(config, "d_model", "hidden_size"), _size(config, "encoder_ffn_dim", "intermediate_size")
+        self.block_bytes = sizing.vision_block_bytes(positions, hidden, width, encoder.dtype.itemsize)
+        self.blocks = _size(config, "encoder_layers", "num_hidden_layers")
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor]:
+        offload.make_room(self.block_bytes)
+        with checkpointing(self.module, allowed=False):
+            features = [self._features(group) for group in self.groups]
+        self.rows = list(map(len, features))
+        return (torch.cat(features),)
+
+    def backward(
+        self, sums: GradientSums, inputs: Sequence[Tensor], needs_grad: Sequence[bool], grads: Sequence[Any]
+    ) -> list[Tensor | None]:
+        graph_bytes = self.block_bytes * self.blocks + held_bytes(self.module)
+        offload.make_room(graph_bytes)
+        with checkpointing(self.module, allowed=budget.headroom() < graph_bytes):
+            for group, grad in zip(self.groups, grads[0].split(self.rows), strict=True):
+                parts.differentiate(lambda group=group: [self._features(group)], sums, [], [], [grad])
+        return []
+
+    def _features(self, group: Group) -> Tensor:
+        return self.stock(**group.arguments).last_hidden_state
+
+
+def _size(config: Any, *names: str) -> int:
+    return next(getattr(config, name) for name in names if hasattr(config, name))
