@@ -6,6 +6,7 @@ Each function changes torch for good, so it needs a process of its own. Stock ru
 import contextlib
 import gc
 import importlib.util
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -79,6 +80,7 @@ def trace(scale: Scale, card_bytes: int) -> dict[str, float]:
     ledger = Ledger(timeline)
     device = FakeDevice(ledger)
     fake_card.install(device, card_bytes, outside_torch_bytes=0)
+    fake_card.use_the_jobs_host(lambda reserve: math.inf)
     other_ranks.Peers(ledger.count, Network(timeline, gpus_per_node=1)).install()
     tiles.abridge(timeline)
     _join("fake")

@@ -7,6 +7,7 @@ memory always belongs to the stream that computes, which waits for a copy before
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,8 +33,8 @@ class Buffer:
         self.copy_done: torch.cuda.Event | None = None
         self.pages: list[Tensor] = []
         self.pool, self.stream = pinned.pool(), torch.cuda.current_stream()
-        self.device, self.size = tensor.device, tensor.untyped_storage().nbytes()
-        self.bytes: Tensor | None = torch.empty(0, dtype=torch.uint8, device=self.device).set_(tensor.untyped_storage())
+        self.storage: torch.UntypedStorage | None = tensor.untyped_storage()
+        self.device, self.size = tensor.device, self.storage.nbytes()
 
     @property
     def can_leave(self) -> bool:
@@ -46,32 +47,34 @@ class Buffer:
     def finish_leaving(self) -> None:
         if self.pages:
             self._wait()
-            self.bytes = None
+            self.storage = None
 
     def start_returning(self) -> None:
-        if self.bytes is None:
+        if self.storage is None:
             with torch.cuda.stream(self.stream):
-                self.bytes = torch.empty(self.size, dtype=torch.uint8, device=self.device)
+                self.storage = torch.empty(self.size, dtype=torch.uint8, device=self.device).untyped_storage()
             self._copy(to_host=False)
         self._give_pages_back()
 
     def discard(self) -> None:
         self._wait()
         self._give_pages_back()
-        self.bytes = None
+        self.storage = None
 
     def view(self, dtype: torch.dtype, layout: tuple) -> Tensor:
-        assert self.bytes is not None
         if self.copy_done is not None:
             torch.cuda.current_stream().wait_event(self.copy_done)
-        return torch.empty(0, dtype=dtype, device=self.device).set_(self.bytes.untyped_storage(), *layout)
+        return self._as(dtype, *layout)
+
+    def _as(self, dtype: torch.dtype, *layout: Any) -> Tensor:
+        assert self.storage is not None
+        return torch.empty(0, dtype=dtype, device=self.device).set_(self.storage, *layout)
 
     def _copy(self, to_host: bool) -> None:
-        assert self.bytes is not None
-        side = side_stream()
+        side, parts = side_stream(), self._as(torch.uint8).split(PAGE_BYTES)
         side.wait_stream(self.stream)
         with torch.cuda.stream(side):
-            for part, page in zip(self.bytes.split(PAGE_BYTES), self.pages, strict=True):
+            for part, page in zip(parts, self.pages, strict=True):
                 used = page if len(part) == PAGE_BYTES else page[: len(part)]
                 target, source = (used, part) if to_host else (part, used)
                 target.copy_(source, non_blocking=True)
@@ -87,4 +90,5 @@ class Buffer:
         self.pages = []
 
     def __del__(self) -> None:
-        self.discard()
+        if self.pages or self.copy_done:
+            self.discard()

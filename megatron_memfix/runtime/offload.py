@@ -43,7 +43,7 @@ class Bundle:
         if not self.unpacked:
             self.unpacked = True
             self.fetch()
-            if later := [bundle for bundle in self.peers if bundle.order > self.order]:
+            if self.queue.has_moved and (later := [bundle for bundle in self.peers if bundle.order > self.order]):
                 min(later, key=attrgetter("order")).prefetch()
         buffer, dtype, layout = packed
         return buffer.view(dtype, layout)
@@ -54,7 +54,7 @@ class Bundle:
 
     @property
     def away_bytes(self) -> int:
-        return sum(buffer.size for buffer in self.buffers.values() if buffer.bytes is None)
+        return sum(buffer.size for buffer in self.buffers.values() if buffer.storage is None)
 
     def prefetch(self) -> None:
         """Unless the card needs the room for the layer that is about to run. The copy then waits for its turn."""
@@ -67,6 +67,8 @@ class Bundle:
             return
         self.fetched = True
         self.queue.staying.discard(self)
+        if not self.queue.has_moved:
+            return
         self.queue.leaving.difference_update(self.buffers.values())
         if away := self.away_bytes:
             # In a pipeline, later micro-batches have filled the room that this layer had in its forward pass.
@@ -136,12 +138,14 @@ class Spare(Bundle):
     def fetch(self) -> None:
         """It takes the room that computing it would, which its layer has made already."""
         self._withdraw()
-        self._start_returning()
+        if self.queue.has_moved:
+            self._start_returning()
 
     def _withdraw(self) -> None:
         self.queue.spares.discard(self)
         self.queue.staying_spares.discard(self)
-        self.queue.leaving.difference_update(self.buffers.values())
+        if self.queue.has_moved:
+            self.queue.leaving.difference_update(self.buffers.values())
 
 
 class Queue:
@@ -157,6 +161,11 @@ class Queue:
         self.turn: tuple[int, ...] = ()
         self.latest_room: float = 0
         self.clear_of_spares: float = 0
+
+    @property
+    def has_moved(self) -> bool:
+        """Until something has, a job skips the work of bringing things back."""
+        return pinned.pool().most_bytes > 0
 
     def evict(self, size: float) -> None:
         self._finish_leaving()

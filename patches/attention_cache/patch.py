@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from megatron_memfix.patches.attention_cache.outputs import Output, Outputs
-from megatron_memfix.patches.common import hooks, parts, recompute, standing
+from megatron_memfix.patches.common import hooks, recompute, standing
 from megatron_memfix.patches.common.gradient_sums import held_bytes
 from megatron_memfix.patches.common.hooks import Call
 from megatron_memfix.patches.common.objects import class_name
@@ -103,7 +103,7 @@ def _call_core(call: Call[nn.Module]) -> Any:
         return replayed
     batch = micro_batch.running()
     outputs = None if batch is None else session.state(_Started).get(batch)
-    if outputs is None or any(parts.graph_causes({"attention_bias": call.get("attention_bias")})):
+    if outputs is None or getattr(call.get("attention_bias"), "requires_grad", False):
         return call()
     spare = offload.Spare(PATCH, owns_its_bytes=segment.holds_layers)
     recorded.output = Output(outputs, spare)

@@ -5,7 +5,6 @@ A segment is one call of `checkpoint`. Megatron runs it once without a graph, an
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -29,7 +28,7 @@ class Segment:
         self.last_layer: Layer | None = None
         self._first_input: int | None = None  # its `id`, since holding the tensor would keep it on the device
         self._records: dict[tuple, Any] = {}
-        self._asked: Counter[tuple] = Counter()
+        self._asked: dict[tuple, int] = {}
         self._has_run = False
 
     def __call__(self, *inputs: Any) -> Any:
@@ -57,8 +56,8 @@ class Segment:
 
     def record_of(self, module: object, kind: type[Record]) -> Record:
         caller = id(module), kind
-        self._asked[caller] += 1
-        key = *caller, self._asked[caller]
+        self._asked[caller] = count = self._asked.get(caller, 0) + 1
+        key = caller, count
         if key not in self._records:
             # A segment inside another is made anew in the outer one's recompute, so the outer one keeps the record.
             self._records[key] = kind() if self.parent is None else self.parent.record_of(module, kind)

@@ -79,7 +79,7 @@ def _forward(own_class: str, call: Call[nn.Module]) -> Any:
     choice = recompute.record_of(mlp, _Choice)
     if choice.tiles is None:
         choice.tiles = running.shape.tiling.mlp_tiles if running and is_the_layers else 0
-    if not choice.tiles:
+    if not choice.tiles or (choice.tiles == 1 and not parts.order_matters(mlp)):
         return call()
     is_dense = own_class == _class_of(DENSE)
     if choice.tiles == 1:

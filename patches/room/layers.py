@@ -1,6 +1,7 @@
 """Makes room for each layer before it runs. The need comes from shapes, so the first step is safe too."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from megatron_memfix.patches import hosts
@@ -11,7 +12,7 @@ from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.patches.room import micro_batch, unknown_layers
 from megatron_memfix.patches.room.layer_shapes import residual_streams
 from megatron_memfix.rules import policy, sizing
-from megatron_memfix.rules.sizing import LayerShape
+from megatron_memfix.rules.sizing import LayerShape, Measurement
 from megatron_memfix.runtime import budget, offload, out_of_memory, private
 from megatron_memfix.runtime.session import session
 
@@ -66,16 +67,28 @@ def install() -> None:
         hooks.hook(BUDGET, site, _call_layer)
 
 
+@lru_cache(maxsize=64)
+def _needs(
+    shape: LayerShape, tokens: int, samples: int, measured: Measurement | None, is_tiled: bool, at_once: int
+) -> tuple[int, int]:
+    """The layer's own bytes, and the room to make before it."""
+    layer_bytes = sizing.layer_bytes(shape, tokens, samples, measured)
+    return layer_bytes, policy.room_before_layer(
+        shape, tokens, layer_bytes, {"moe_tiles"} if is_tiled else set(), at_once
+    )
+
+
 def _call_layer(call: Call[Layer]) -> Any:
     layer, hidden, state = call.instance, call["hidden_states"], session.state(_Layers)
     shape, samples = micro_batch.choice_for(layer, hidden).shape, hidden.shape[1]
     tokens = hidden.shape[0] * samples
-    layer_bytes = sizing.layer_bytes(shape, tokens, samples, unknown_layers.measurement(layer, shape))
-    out_of_memory.note_layer(layer.config, shape, tokens, samples, layer_bytes)
-    tiled = {"moe_tiles"} if micro_batch.takes("moe_tiles", layer) else set()
-    offload.make_room(
-        policy.room_before_layer(shape, tokens, layer_bytes, tiled, micro_batch.layers_at_once(layer.config))
+    is_tiled, at_once = (
+        bool(shape.experts) and micro_batch.takes("moe_tiles", layer),
+        micro_batch.layers_at_once(layer.config),
     )
+    layer_bytes, room = _needs(shape, tokens, samples, unknown_layers.measurement(layer, shape), is_tiled, at_once)
+    out_of_memory.note_layer(layer.config, shape, tokens, samples, layer_bytes)
+    offload.make_room(room)
     if (segment := recompute.current()) is not None and segment.holds_layers and shape.tiling != sizing.WHOLE:
         segment.frees_output = True
     outer, state.running = state.running, Running(layer, shape, layer_bytes)

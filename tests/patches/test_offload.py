@@ -89,7 +89,7 @@ def _one_forward_one_backward(in_flight, micro_batches, capacity, turn=1, fetche
 
     def held():
         buffers = [buffer for group in offload.queue().bundles for buffer in group.buffers.values()]
-        return sum(buffer.bytes is not None for buffer in buffers)
+        return sum(buffer.storage is not None for buffer in buffers)
 
     def copy(stock, buffer, args, kwargs):
         copies.append(kwargs["to_host"])
@@ -97,7 +97,7 @@ def _one_forward_one_backward(in_flight, micro_batches, capacity, turn=1, fetche
         return stock(*args, **kwargs)
 
     def unpack(stock, group, args, kwargs):
-        late.append(args[0][0].bytes is None)
+        late.append(args[0][0].storage is None)
         return stock(*args, **kwargs)
 
     wrapt.wrap_function_wrapper(Buffer, "_copy", copy)

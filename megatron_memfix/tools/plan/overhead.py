@@ -73,7 +73,9 @@ def host_gib(job: Job, model: Architecture, offloaded_gib: float, patches: Set[s
     return job.gpus_per_node * (RANK_HOST_GIB + loaders.held_gib(job, model, patches) + offloaded_gib)
 
 
-def spare_host_gib(job: Job, model: Architecture, optimizer_gib: float, patches: Set[str]) -> float:
+def spare_host_gib(
+    job: Job, model: Architecture, optimizer_gib: float, patches: Set[str], reserve: float = policy.HOST_RESERVE
+) -> float:
     """What one rank finds available to pin, beside its data loaders and an offloaded optimizer."""
-    spare = job.host_gib * (1 - policy.HOST_RESERVE) - host_gib(job, model, optimizer_gib, patches)
+    spare = job.host_gib * (1 - reserve) - host_gib(job, model, optimizer_gib, patches)
     return max(spare, 0) / job.gpus_per_node

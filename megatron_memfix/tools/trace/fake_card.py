@@ -12,7 +12,8 @@ import wrapt
 from torch import Tensor
 
 from megatron_memfix.kernels import trust
-from megatron_memfix.runtime import budget
+from megatron_memfix.rules import policy
+from megatron_memfix.runtime import budget, pinned
 from megatron_memfix.tools import standin
 from megatron_memfix.tools.standin import engine, memory, streams
 from megatron_memfix.tools.trace import attention, costs
@@ -86,7 +87,16 @@ def _pin_on(device: FakeDevice) -> None:
 
     memory.mark_pinned = lambda tensor: mark_pinned(device.pin(tensor))
     torch.Tensor.pin_memory = pin_memory  # type: ignore[assignment, method-assign]
-    budget.spare_host_bytes = lambda reserve=0: math.inf  # The pages belong to the job's node, not to this machine.
+
+
+def use_the_jobs_host(spare_bytes: Callable[[float], float]) -> None:
+    """The pages belong to the job's node, not to this machine. `spare_bytes(reserve)` is what a rank may pin in all."""
+
+    def spare_host_bytes(reserve: float = policy.HOST_RESERVE) -> float:
+        """What the job needs is never refused, so that the trace shows how much that is."""
+        return math.inf if reserve == policy.HOST_RESERVE else spare_bytes(reserve) - pinned.pool().pinned_bytes
+
+    budget.spare_host_bytes = spare_host_bytes
 
 
 def _count_waits(ledger: Ledger) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from megatron_memfix.rules.errors import InputError
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools import standin
-from megatron_memfix.tools.plan import overhead
+from megatron_memfix.tools.plan import architecture, overhead, standing
 from megatron_memfix.tools.standin import memory, streams
 from megatron_memfix.tools.trace import attention, fake_card, tiles, training
 from megatron_memfix.tools.trace.device import FakeDevice
@@ -36,6 +36,11 @@ class Traced:
         self.count = self.ledger.count
         job = request.job
         fake_card.install(self.mode, int(job.gpu_gib * GIB), int(overhead.outside_torch_gib(job) * GIB))
+        model = architecture.read(job.config)
+        patches = standing.active(job, model)
+        fake_card.use_the_jobs_host(
+            functools.cache(lambda reserve: overhead.spare_host_gib(job, model, 0, patches, reserve) * GIB)
+        )
 
     def building(self, term: str) -> contextlib.AbstractContextManager[None]:
         return self.labels.during("start-up", term)
