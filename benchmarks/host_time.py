@@ -7,12 +7,12 @@ the time goes to Python and to launching operators. Stock and patched take turns
 import argparse
 import logging
 import multiprocessing
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 import megatron_memfix
@@ -39,6 +39,9 @@ KINDS: dict[str, dict[str, Any]] = {
 }
 # On the CPU these two would run their kernels' references, which launch many operators where a GPU launches one.
 LEFT_OUT = frozenset({"unpermute", "cross_entropy"})
+# CPython maps and unmaps a block of its frame stack whenever a call crosses that block's end. Where the end falls is
+# chance, and moves either side's time by a tenth, so the step starts from depths that cover one block.
+DEPTHS = range(0, 150, 10)
 
 
 def start(patched: bool) -> None:
@@ -72,7 +75,9 @@ def model_of(kind: str) -> torch.nn.Module:
     return GPTModel(config, spec, HIDDEN, TOKENS, position_embedding_type="rope")
 
 
-def layer_milliseconds(kind: str) -> float:
+def layer_milliseconds(kind: str, depth: int) -> float:
+    if depth:
+        return layer_milliseconds(kind, depth - 1)
     model, ids = model_of(kind), torch.arange(TOKENS)[None]
     started = time.thread_time()
     model(ids % HIDDEN, ids, None, labels=ids % HIDDEN).mean().backward()
@@ -85,20 +90,27 @@ def working_patches() -> set[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=7, help="at each depth of the stack")
     rounds, context = parser.parse_args().rounds, multiprocessing.get_context("spawn")
     with (
         ProcessPoolExecutor(1, context, start, (False,)) as stock,
         ProcessPoolExecutor(1, context, start, (True,)) as patched,
     ):
         for kind in KINDS:
-            pairs = [
-                [side.submit(layer_milliseconds, kind).result() for side in (stock, patched)] for _ in range(rounds + 2)
-            ][2:]
-            added = statistics.median(after - before for before, after in pairs)
+            times = np.array(
+                [
+                    [
+                        [side.submit(layer_milliseconds, kind, depth).result() for side in (stock, patched)]
+                        for depth in DEPTHS
+                    ]
+                    for _ in range(rounds)
+                ]
+            )
+            stock_ms, added = (
+                np.median(each, axis=0).mean() for each in (times[..., 0], times[..., 1] - times[..., 0])
+            )
             verdict = "met" if added < TARGET_MS else "MISSED"
-            stock_ms = statistics.median(before for before, _ in pairs)
-            print(f"{kind} layer: stock {stock_ms:.2f} ms, added {added:+.2f} ms (under {TARGET_MS:g}: {verdict})")
+            print(f"{kind} layer: stock {stock_ms:.1f} ms, added {added:+.2f} ms (under {TARGET_MS:g}: {verdict})")
         if idle := {"moe_tiles", "attention_cache"} - patched.submit(working_patches).result():
             raise SystemExit(f"{', '.join(sorted(idle))} did no work, so stock was compared with itself.")
 
