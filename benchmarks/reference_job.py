@@ -55,7 +55,7 @@ def measure(case: Case) -> dict[str, Any]:
     job, start = reference_job(case), time.monotonic()
     traces = trace.run_side(job, case.mode != "stock")
     memory = trace.worst_rank(job, architecture.read(job.config), traces)
-    row = case._asdict() | memory.as_json() | {"needed_gib": round(memory.needed_gib, 3), "work": traces[0].work}
+    row = case._asdict() | memory.as_json() | {"needed_gib": round(memory.needed_gib, 3), "counts": traces[0].work}
     row |= {"logits_gib": round(memory.highs["logits"], 3), "seconds": round(time.monotonic() - start)}
     row["backward"] = {term: round(size / GIB, 3) for term, size in traces[0].moments["backward"].items()}
     print(case, f"{traces[0].peak / GIB:.1f} GiB in {row['seconds']} s", flush=True)

@@ -123,7 +123,7 @@ PER_HEAD_STATE = _rule(
     Sign("log_max_attention_logit", since=(0, 16)),
 )
 _rule("attention dropout", ("attention_tiles",), Sign("attention_dropout", example=0.1))
-_rule(
+LEARNT_SINKS = _rule(
     "learnt attention sinks, whose gradient comes from inside the core",
     (_CACHE,),
     _one_of("learnable", option="softmax_type"),

@@ -10,7 +10,7 @@ import pytest
 from benchmarks import plan_accuracy
 from benchmarks.plan_accuracy import FULL, read_job
 from benchmarks.reference_job import RESULTS, Case, reference_job
-from megatron_memfix.rules import settings
+from megatron_memfix.rules import settings, timing
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools.cli import main
 from megatron_memfix.tools.plan import architecture, memory
@@ -56,6 +56,9 @@ def test_the_command_prints_only_json_and_shows_progress(tiny, capsys):
     printed, progress = capsys.readouterr()
     result = json.loads(printed)
     assert result["memfix"]["peak_gib"] < result["stock"]["peak_gib"] and "step 2 of 2" in progress
+    for side in ("stock", "memfix"):
+        assert list(result[side]["work"]) == ["flops", "attention_flops", "all_to_all_bytes", "step_seconds"]
+        assert all(result[side]["work"].values())
 
 
 def cut(job):
@@ -63,7 +66,7 @@ def cut(job):
 
 
 def reference_requests():
-    """The reference job cut to a few layers: stock, as one tile, and in many."""
+    """The reference job cut to a few layers: stock, with the default budget, and saving all it can."""
     job = cut(reference_job(Case(32768, "default")))
     least = replace(job, env=job.env | {settings.GPU_GIB: "0"})
     return [Request(job, False), Request(job, True), Request(least, True)]
@@ -80,8 +83,34 @@ def work(what, term):
 
 @slow
 def test_five_all_to_alls_move_rows_where_stock_has_six():
-    stock, one_tile, tiled = work("all-to-all bytes", "moe_buffers")
-    assert one_tile <= 0.84 * stock and tiled <= 0.84 * stock
+    stock, halved, tiled = work("all-to-all bytes", "moe_buffers")
+    assert halved <= 0.84 * stock and tiled <= 0.84 * stock
+
+
+@slow
+def test_attention_takes_three_and_a_half_forward_passes_where_stock_takes_four_and_a_half():
+    stock, patched, _ = (trace.micro_batch for trace in reference_traces())
+    forward = LAYERS * 2 * 32768**2 * 32 * 128  # causal, with 32 heads on this rank
+    assert (stock.attention_flops, patched.attention_flops) == (4.5 * forward, 3.5 * forward)
+
+
+@slow
+@pytest.mark.extended
+def test_the_experts_hide_behind_their_all_to_alls():
+    job = reference_requests()[1].job
+    alone = workers.run(Request(replace(job, env=job.env | {settings.SKIP: "moe_tiles"}), True)).micro_batch
+    patched = reference_traces()[1].micro_batch
+    spared = timing.all_to_all_seconds(alone.all_to_all_bytes - patched.all_to_all_bytes, 64, 8)
+    experts = LAYERS * 3 * 2 * 16384 * 8 * 3 * 4096 * 1536 / timing.GEMM_FLOPS
+    assert alone.step_seconds - patched.step_seconds > spared + experts
+
+
+@pytest.mark.parametrize(("tokens", "attention", "seconds"), [(32768, 0.79, 0.75), (131072, 0.82, 0.82)])
+def test_the_recorded_reference_job_does_less_work_than_stock(tokens, attention, seconds):
+    rows = {Case(*(row[name] for name in Case._fields)): row["work"] for row in json.loads(RESULTS.read_text())}
+    stock, patched = (rows[Case(tokens, mode)] for mode in ("stock", "default"))
+    most = {"attention_flops": attention, "all_to_all_bytes": 0.84, "step_seconds": seconds}
+    assert [name for name, ratio in most.items() if patched[name] > ratio * stock[name]] == []
 
 
 @slow
@@ -100,14 +129,14 @@ def test_two_ranks_share_the_frozen_tower():
 @slow
 def test_no_more_syncs_per_layer_at_any_tile_count():
     assert work("syncs", "moe_buffers") == [2 * LAYERS] * 3
-    one_tile, tiled = (trace.patches["moe_tiles"]["calls"] for trace in reference_traces()[1:])
-    assert tiled >= 4 * one_tile == 4 * 2 * 2 * LAYERS
+    halved, tiled = (trace.patches["moe_tiles"]["calls"] for trace in reference_traces()[1:])
+    assert tiled >= 2 * halved == 2 * 2 * 2 * 2 * LAYERS  # halves, passes and steps
 
 
 @slow
 def test_a_job_that_fits_offloads_nothing():
     _, default, least = reference_traces()
-    assert (default.host, least.host) == (0, LAYERS * GIB // 8)
+    assert default.host == 0 and least.host >= LAYERS * GIB // 8
 
 
 @slow

@@ -14,6 +14,7 @@ from megatron_memfix.tools.plan import (
     outlook,
     screen,
     search,
+    speed,
 )
 from megatron_memfix.tools.plan.result import Result
 
@@ -41,7 +42,11 @@ def plan(job: Job) -> Result:
     found = findings.check(job, model)
     can_start = all(finding.severity != "error" for finding in found)
     if can_start:
-        found += [*outlook.pressures(job, model, stock, patched), *outlook.reach(job, model)]
+        found += [
+            *outlook.pressures(job, model, stock, patched),
+            *outlook.reach(job, model),
+            *speed.findings(job, model),
+        ]
     suggestions = [] if can_start and search.fits_surely(job, patched) else search.suggest(job, model)
     return Result(
         job, "modelled", stock, patched, findings.in_order(found), [each for each in suggestions if each.flags]

@@ -13,6 +13,7 @@ from megatron_memfix.rules.sizing.tensors import FP32_BYTES, LORA_OUTPUTS, MASK_
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.plan.architecture import Architecture, Layer
 from megatron_memfix.tools.plan.layout import Layout
+from megatron_memfix.tools.plan.moe_tile import Tile
 from megatron_memfix.tools.plan.state import Tuning
 
 # A step's worst pack, padded to samples x longest: eight samples, one of which fills half of it.
@@ -225,7 +226,19 @@ class LayerMemory:
         ring_forward = steps * (key_value + output)
         index_scores = shape.index_heads * self.gathered_tokens * self.job.length * FP32_BYTES
         indexer = total(scores=index_scores, rectified_scores=index_scores)
-        return [self.attention_kept + self.hidden + moment for moment in (flash_backward, ring_forward, indexer)]
+        return [self.kept_up_to_the_core + self.hidden + moment for moment in (flash_backward, ring_forward, indexer)]
+
+    @property
+    def kept_up_to_the_core(self) -> float:
+        """The output projection's dropout comes after the core, and its backward before the core's."""
+        copies = self._input_copies(self.layer.attention.matrices[-1].name, held_anyway=True)
+        return self.attention_kept - (copies - 1) * self.heads[-1]
+
+    @property
+    def core_output(self) -> float:
+        """What `attention_cache` keeps of a recomputed layer: the output and its log-sum-exp."""
+        shape = self.layer.attention.shape
+        return 0 if shape.kind == "linear" else self.heads[-1] + self.fp32(self._sharded(shape.heads))
 
     @cached_property
     def mlp_kept(self) -> float:
@@ -274,13 +287,13 @@ class LayerMemory:
             rest + total(input_and_its_gradient=gathered, residual=self.hidden),
         ]
 
-    def worst(self, tile_rows: float | None = None) -> Use:
-        """The layer's worst moment with a graph: stock's, or with tiles of that many received rows."""
+    def worst(self, tile: Tile | None = None) -> Use:
+        """The layer's worst moment with a graph: stock's, or with that as its experts' largest tile."""
         moments = [Use(moment) for moment in self.attention_moments()]
         before = self.attention_kept + self.mlp_kept
         moments += map(Use, self.mlp_moments())
         if self.layer.is_moe:
-            experts = self.stock_experts() if tile_rows is None else self.tile(tile_rows)
+            experts = self.stock_experts() if tile is None else self.tile(tile)
             moments.append(Use(before + self.hidden, experts + self.routing_kept))
         return largest(*moments)
 
@@ -303,6 +316,6 @@ class LayerMemory:
         combining = 2 * self.sent_rows + self.rows * (1 + exchanged - (0 if self.sorts else already_kept))
         return self.experts_kept(self.rows) + row * max(computing, combining)
 
-    def tile(self, rows: float) -> float:
-        copies = 4 if self.tuning.adapts("linear_fc2") else 3
-        return self.experts_kept(rows) + rows * copies * self.model.hidden * self.tuning.element + 2 * self.hidden
+    def tile(self, tile: Tile) -> float:
+        copies = tile.rows * (4 if self.tuning.adapts("linear_fc2") else 3) + tile.travelling_rows
+        return self.experts_kept(tile.rows) + copies * self.model.hidden * self.tuning.element + 2 * self.hidden

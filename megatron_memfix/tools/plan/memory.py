@@ -11,10 +11,11 @@ from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.rules.sizing.logits import Loss
 from megatron_memfix.rules.sizing.tensors import FP32_BYTES
 from megatron_memfix.tools.job import Job
-from megatron_memfix.tools.plan import overhead, standing, vision_memory
+from megatron_memfix.tools.plan import moe_tile, overhead, standing, vision_memory
 from megatron_memfix.tools.plan.architecture import Architecture, Layer
 from megatron_memfix.tools.plan.layer_memory import LayerMemory, Use, largest
 from megatron_memfix.tools.plan.layout import Layout, stage_sizes
+from megatron_memfix.tools.plan.moe_tile import Tile, Traffic
 from megatron_memfix.tools.plan.result import Memory
 from megatron_memfix.tools.plan.state import State, Tuning, parameters, shard_vocabulary
 from megatron_memfix.tools.plan.tiled_layer import TiledLayer
@@ -184,6 +185,7 @@ class Stage:
     def _step(self) -> dict[str, Terms]:
         every = self._kept()
         kept = self._after_offload(every)
+        kept = replace(kept, graphs=kept.graphs + Use(self._outputs_on_the_device(every)))
         moments = {"backward": self._backward(every, kept)}
         if self.is_last:
             moments["loss"] = self._terms(kept, Use(2 * self.sample.hidden)) | {"logits": self._logits()}
@@ -220,7 +222,7 @@ class Stage:
         short = sum(self.resident.values()) + every.total + need - self.usable
         pinnable, hidden = self.pinnable, self.sample.hidden
         inputs = min(max(short, 0), every.inputs, pinnable) * ("checkpoint_offload" in self.active)
-        tiled = any(self._tile_rows(layer, every.total) < layer.rows for layer in self.layers)
+        tiled = any(self._tile(layer, every.total).rows < layer.rows for layer in self.layers)
         if "moe_tiles" in self.active and tiled and short > 0:
             # Layers are whole until the budget is reached. Later ones are tiled, keep no rows, and push the others out.
             moe = min(short - inputs, every.graphs.moe)
@@ -229,26 +231,39 @@ class Stage:
             moe = min(max(short - inputs, 0), every.graphs.moe, pinnable - inputs) * ("moe_offload" in self.active)
             self.host += moe
         self.host += inputs
-        staying = every.inputs - inputs + min(inputs, 2 * hidden)
-        if inputs and any(isinstance(layer, TiledLayer) for layer in self.layers):
-            # Whole inputs leave, and a tiled layer's are large. The next is fetched early only if there is room.
+        staying = every.inputs
+        if inputs:
+            # Whole inputs leave. The next is fetched early only if there is room.
             fetched = 1 + (self.card - sum(self.resident.values()) - need >= 3 * hidden)
             staying = hidden * min(max(max(every.inputs - inputs, 0) // hidden - 1, fetched), every.inputs // hidden)
             staying = max(staying, every.inputs - pinnable)
         return Kept(staying, Use(every.graphs.activations, every.graphs.moe - moe))
 
-    def _tile_rows(self, layer: LayerMemory, kept: float) -> float:
-        if not layer.rows:
+    def _outputs_on_the_device(self, kept: Kept) -> float:
+        """Kept attention outputs take the room that nothing else needs."""
+        if "attention_cache" not in self.active or (self.model.tower and self.layout.pp > 1):
             return 0
-        shape = layer.shape
+        needs = [self._head_need()]
+        for layer in self.layers:
+            is_tiled = "moe_tiles" in self.active
+            rows = policy.rows_beside_kept_outputs(layer.shape, int(layer.tokens), self.layout.ep, is_tiled)
+            needs.append(
+                self.at_once * (layer.budgeted + layer.expert_gradients + sizing.tile_bytes(layer.shape, rows))
+            )
+        each = sum(layer.core_output * count for layer, count in self.layers.items()) / self.count
+        # The layer whose turn it is counts its own output.
+        outputs = each * ((self.count - self.not_recomputed) * self.in_flight - 1)
+        return max(min(outputs, self.usable - sum(self.resident.values()) - kept.total - max(needs) - each), 0)
+
+    def _tile(self, layer: LayerMemory, kept: float) -> Tile:
+        if not layer.rows:
+            return Tile()
+        traffic = Traffic(layer.sent_rows, layer.rows, self.layout.ep)
         if self.chunk_tokens:
-            share = self.chunk_tokens / layer.tokens
-        else:
-            headroom = self.usable - sum(self.resident.values()) - kept - 2 * layer.hidden
-            room = policy.moe_tile_room(shape, headroom, layer.budgeted, layer.expert_gradients, self.at_once)
-            cost = layer.rows * sizing.received_row_bytes(shape) + layer.sent_rows * sizing.sent_row_bytes(shape)
-            share = room / cost
-        return layer.rows * min(max(int(share * policy.TILE_BLOCKS), 1) / policy.TILE_BLOCKS, 1)
+            return moe_tile.forced(traffic, self.chunk_tokens / layer.tokens)
+        headroom = self.usable - sum(self.resident.values()) - kept - 2 * layer.hidden
+        room = policy.moe_tile_room(layer.shape, headroom, layer.budgeted, layer.expert_gradients, self.at_once)
+        return moe_tile.fitting(layer.shape, traffic, room, self.at_once == 1 and not self.not_recomputed)
 
     def _backward(self, every: Kept, kept: Kept) -> Terms:
         """Early layers find more room than late ones and take larger tiles, so several depths are tried."""
@@ -261,14 +276,14 @@ class Stage:
                 Use(kept.graphs.activations * share, min(kept.graphs.moe, every.graphs.moe * share)),
             )
             worst = largest(
-                *(working(layer, self._tile_rows(layer, here.total) if tiled else None) for layer in self.layers)
+                *(working(layer, self._tile(layer, here.total) if tiled else None) for layer in self.layers)
             )
             # The first layers add the tower's deepstack features, whose backward copies a gradient.
             options.append(self._terms(here, worst + Use(self._deepstack_gradient() * (depth == 1))))
         if self.segments and self.not_recomputed:  # A recomputed layer's turn comes once the later graphs are gone.
             here = Kept(kept.inputs, kept.graphs * (1 - 1 / self.in_flight))
-            rows = partial(self._tile_rows, kept=here.total)
-            worst = largest(*(self._recomputing(layer, rows(layer) if tiled else None) for layer in self.layers))
+            tile = partial(self._tile, kept=here.total)
+            worst = largest(*(self._recomputing(layer, tile(layer) if tiled else None) for layer in self.layers))
             options.append(self._terms(here, worst))
         terms = max(options, key=lambda terms: sum(terms.values()))
         return terms | {"leaked_gradients": max(self._leak() - self.sample.hidden, 0)}
@@ -277,16 +292,16 @@ class Stage:
         is_tiled = any(isinstance(layer, TiledLayer) for layer in self.layers)
         return self.sample.hidden if is_tiled and self.vision.kept else 0
 
-    def _working(self, layer: LayerMemory, tile_rows: float | None) -> Use:
+    def _working(self, layer: LayerMemory, tile: Tile | None) -> Use:
         """What the layer in backward adds to all that is kept, which includes its own input."""
         if not self.not_recomputed:
-            return self._recomputing(layer, tile_rows)
-        worst = layer.worst(tile_rows)
+            return self._recomputing(layer, tile)
+        worst = layer.worst(tile)
         return worst + layer.kept * -1 if worst.total > layer.kept.total else Use()
 
-    def _recomputing(self, layer: LayerMemory, tile_rows: float | None) -> Use:
+    def _recomputing(self, layer: LayerMemory, tile: Tile | None) -> Use:
         holds_its_output = not layer.layer.is_moe and not isinstance(layer, TiledLayer)
-        return layer.worst(tile_rows) + layer.whole * (self.at_once - 1) + Use(layer.hidden * holds_its_output)
+        return layer.worst(tile) + layer.whole * (self.at_once - 1) + Use(layer.hidden * holds_its_output)
 
     def _leaks(self) -> bool:
         return self.full and "dispatcher_leak" not in self.active and "moe_tiles" not in self.active

@@ -74,6 +74,7 @@ def _in_layers(job: Job, model: Architecture) -> Iterator[Cause]:
     has_own_layers = not model.has_plain_layers or (model.has_linear_attention and wraps_hugging_face_delta_net(job))
     if has_own_layers:
         yield support.UNKNOWN_LAYER.found(model.model_type)
+        yield support.UNSIZED_LAYER.found(model.model_type)
     if not model.has_plain_layers:
         yield support.UNKNOWN_MLP.found(model.model_type)
     # Before mcore-bridge, swift's latent attention is megatron-core's class with other methods.
@@ -82,3 +83,4 @@ def _in_layers(job: Job, model: Architecture) -> Iterator[Cause]:
         yield support.UNKNOWN_ATTENTION.found(model.model_type)
     if model.model_type == "gpt_oss":
         yield support.PER_HEAD_STATE.found(model.model_type)
+        yield support.LEARNT_SINKS.found(model.model_type)

@@ -6,6 +6,7 @@ from functools import cached_property
 from megatron_memfix.rules.sizing import LayerShape, Tiling, total
 from megatron_memfix.rules.sizing.attention import DELTA_RULE_CHUNK
 from megatron_memfix.tools.plan.layer_memory import LayerMemory, Use, largest
+from megatron_memfix.tools.plan.moe_tile import Tile
 
 
 class TiledLayer(LayerMemory):
@@ -41,17 +42,17 @@ class TiledLayer(LayerMemory):
     def mlp_kept(self) -> float:
         return self.untiled.mlp_kept if self.tiling.mlp_tiles == 1 else self.hidden * (1 + self.layer.is_moe)
 
-    def worst(self, tile_rows: float | None = None) -> Use:
+    def worst(self, tile: Tile | None = None) -> Use:
         """Unlike a whole layer's, it holds no output of its recompute."""
         gradient, before = self.hidden, self.attention_kept + self.mlp_kept
         moments = [Use(moment) for moment in self.attention_moments()]
         if self.tiling.mlp_tiles > 1:
-            tile = (max(self.untiled.mlp_moments()) - self.untiled.attention_kept) / self.tiling.mlp_tiles
-            moments.append(Use(before + gradient + tile))
+            mlp_tile = (max(self.untiled.mlp_moments()) - self.untiled.attention_kept) / self.tiling.mlp_tiles
+            moments.append(Use(before + gradient + mlp_tile))
         else:
             moments += map(Use, self.mlp_moments())
         if self.layer.is_moe:
-            experts = self.stock_experts() if tile_rows is None else self.tile(tile_rows) - self.hidden
+            experts = self.stock_experts() if tile is None else self.tile(tile) - self.hidden
             router = total(gradient_in_fp32=self.fp32(gradient), its_cast=gradient, experts_gradient=gradient)
             moments.append(Use(before, max(experts + self.routing_kept, router)))
         return largest(*moments)
@@ -70,7 +71,7 @@ class TiledLayer(LayerMemory):
             one_group = (max(backward_moments) - self.hidden - whole.delta_net_input) / groups
             return [after_the_projection, before + one_group]
         key_heads = max(shape.key_heads // self.layout.tp, 1)
-        workspace = max(whole.attention_moments()) - whole.attention_kept - self.hidden - output
+        workspace = max(whole.attention_moments()) - whole.kept_up_to_the_core - self.hidden - output
         one_group = workspace / groups
         if groups > key_heads:  # From the second group on, fp32 sums stand where the first group's tensors were.
             one_group += max(self.fp32(key + value) / key_heads - 2 * query / groups, 0)
