@@ -77,8 +77,27 @@ def reference_terms() -> str:
     return markdown(("Term", *(f"{run['tokens']:,} tokens" for run in runs), "Removed by"), rows)
 
 
+def reference_work() -> str:
+    fields = reference_job.Case._fields
+    runs = {tuple(row[name] for name in fields): row for row in json.loads(reference_job.RESULTS.read_text())}
+    lines: dict[str, Callable[[dict[str, Any]], float]] = {
+        "Attention, TFLOP": lambda run: run["work"]["attention_flops"] / 1e12,
+        "Output layer, TFLOP": lambda run: run["counts"]["flops"]["logits"] / 1e12,
+        "Vision tower, TFLOP": lambda run: run["counts"]["flops"]["vision"] / 1e12,
+        "All-to-alls, GB": lambda run: run["work"]["all_to_all_bytes"] / 1e9,
+        "Step, seconds (modelled)": lambda run: run["work"]["step_seconds"],
+    }
+
+    def cells(read: Callable[[dict[str, Any]], float], tokens: int) -> tuple[str, ...]:
+        stock, patched = (read(runs[reference_job.Case(tokens, mode)]) for mode in ("stock", "default"))
+        return f"{stock:,.1f}", f"{patched:,.1f}", f"**{patched / stock:.2f}**"
+
+    heading = "Work", "Stock, 32,768 tokens", "memfix", "Ratio", "Stock, 131,072", "memfix", "Ratio"
+    return markdown(heading, ((label, *cells(read, 32768), *cells(read, 131072)) for label, read in lines.items()))
+
+
 TABLES: dict[str, Callable[[], str]] = {
-    table.__name__: table for table in (standing_aside, longest, reference_peaks, reference_terms)
+    table.__name__: table for table in (standing_aside, longest, reference_peaks, reference_terms, reference_work)
 }
 
 
