@@ -26,6 +26,7 @@ class Sign:
     example: Any = True  # a value for which `holds` is true
     holds: Callable[[Any], bool] = is_set
     since: tuple[int, int] = (0, 15)  # the first supported megatron-core that has the option
+    until: tuple[int, int] | None = None  # the last, if the option has been removed
     only_with: Sign | None = None
 
     @property

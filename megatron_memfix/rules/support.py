@@ -80,7 +80,7 @@ OWN_PROCESS_GROUPS = _rule("process groups other than `parallel_state`'s", (*_LA
 _rule(
     "CP groups that change with the sample",
     (*_LAYERS, _CACHE),
-    Sign("hybrid_context_parallel", since=(0, 16)),
+    Sign("hybrid_context_parallel", since=(0, 16), until=(0, 20)),
     Sign("dynamic_context_parallel", since=(0, 21)),
 )
 # A checkpoint's own backward hands its weights' gradients to DDP, in another order than on a rank that is short.
@@ -115,6 +115,11 @@ _rule("replayed routing", ("recompute",), Sign("moe_enable_routing_replay", sinc
 _rule("overlapped TP communication, whose buffers have one size", _TOKEN_TILES, Sign("tp_comm_overlap"))
 _rule("their overlap with the all-to-alls", (SHARED_EXPERTS,), Sign("moe_shared_expert_overlap"))
 _rule("fused projections and rotary", ("attention_tiles",), Sign("fused_single_qkv_rope"))
+_rule(
+    "contiguous CP shards, whose positions differ",
+    ("attention_tiles",),
+    _one_of("contiguous", option="attention_cp_layout", since=(0, 20)),
+)
 PER_HEAD_STATE = _rule(
     "attention sinks or logit maxima, which are sized for all heads",
     ("attention_tiles",),

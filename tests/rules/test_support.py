@@ -48,9 +48,10 @@ def test_each_option_is_a_field_from_its_release_on():
     from tests.parity import warm
 
     ((release, fields),) = warm.call(_config_fields)
-    options = {sign.option: sign.since for rule in support.RULES for sign in rule.signs if sign.option}
-    assert options.keys() & fields == {name for name, since in options.items() if since <= release}
-    assert max(options.values()) <= (0, 21)
+    options = {sign.option: sign for rule in support.RULES for sign in rule.signs if sign.option}
+    current = {name for name, sign in options.items() if sign.since <= release <= (sign.until or release)}
+    assert options.keys() & fields == current
+    assert max(sign.since for sign in options.values()) <= (0, 21)
 
 
 @pytest.mark.parametrize(("rule", "sign"), SIGNS)
