@@ -29,12 +29,13 @@ from megatron_memfix.rules.signs import Cause
 from megatron_memfix.runtime.session import session
 
 PATCH = "distillation"
+READERS = "_compute_teacher_logits", "_compute_teacher_logits_local", "forward_step", "loss_func"  # of logits
 
 
 @dataclass
 class _State:
     known_losses: dict[tuple[float, float], bool] = field(default_factory=dict)  # by beta and temperature
-    teacher_is_whole: bool = False  # Its head was left to stock, so the student's must be too.
+    teacher_is_kept: bool = False  # Beside a teacher's whole logits, the student's head is left to stock too.
 
 
 def install() -> None:
@@ -51,7 +52,7 @@ def _causes(trainer: Any) -> Iterator[Cause]:
         yield from earlier
         return
     module, known = sys.modules[GKD], session.state(_State).known_losses
-    expected = {name: (getattr(trainer, name), GKD) for name in ("forward_step", "loss_func")}
+    expected = {name: (getattr(trainer, name, None), GKD) for name in READERS}
     expected["gkd_loss"] = getattr(module, "gkd_loss", None), swift_rlhf.GKD_LOSS
     changed = [name for name, (function, home) in expected.items() if home_of(function) != home]
     if not changed and trainer.gkd_logits_topk is None:
@@ -81,7 +82,7 @@ def _run_teacher(call: Call[Any]) -> Any:
     def forward_keeping_states(model: Any, *args: Any, **kwargs: Any) -> Any:
         with deferral.leaving(PATCH, model, *causes):
             logits = forward(model, *args, **kwargs)
-        session.state(_State).teacher_is_whole |= isinstance(logits, Tensor) and trainer.gkd_logits_topk is None
+        session.state(_State).teacher_is_kept = isinstance(logits, DeferredLogits)
         return KeptTeacher.of(logits, labels[0]) if isinstance(logits, DeferredLogits) else logits
 
     def top_k_by_chunks(logits: Tensor | KeptTeacher, k: int) -> Any:
@@ -96,9 +97,10 @@ def _run_teacher(call: Call[Any]) -> Any:
 
 
 def _run_student(call: Call[Any]) -> Any:
-    if session.state(_State).teacher_is_whole:
+    causes = list(_causes(call.instance))
+    if not causes and call.instance.gkd_logits_topk is None and not session.state(_State).teacher_is_kept:
         return call()
-    with deferral.leaving(PATCH, call["model"], *_causes(call.instance)):
+    with deferral.leaving(PATCH, call["model"], *causes):
         return call()
 
 

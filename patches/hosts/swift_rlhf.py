@@ -19,7 +19,7 @@ LOG_PROB_PASSES = (
 
 
 def _gkd_method(name: str, *takes: str, uses: tuple[str, ...]) -> Site:
-    return Site(GKD, f"MegatronGKDTrainer.{name}", takes, uses, optional=True, only_beside="gkd_loss")
+    return Site(GKD, f"MegatronGKDTrainer.{name}", takes, uses, only_beside="gkd_loss")
 
 
 TEACHER_PASS = _gkd_method(

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -53,12 +52,17 @@ def is_trained(tower: Any) -> bool:
 def checkpointing(tower: Any, allowed: bool) -> Iterator[None]:
     """Transformers' own recompute: off, or in the form that works under `autograd.grad`."""
     with contextlib.ExitStack() as stack:
+        # InternVL's remote code calls torch's function itself.
+        stack.enter_context(shadow(torch.utils.checkpoint, "checkpoint", _checkpoint_without_reentry))
         for module in tower.modules():
             if getattr(module, "gradient_checkpointing", False):
-                function = partial(checkpoint, use_reentrant=False)
                 stack.enter_context(shadow(module, "gradient_checkpointing", allowed))
-                stack.enter_context(shadow(module, "_gradient_checkpointing_func", function))
+                stack.enter_context(shadow(module, "_gradient_checkpointing_func", _checkpoint_without_reentry))
         yield
+
+
+def _checkpoint_without_reentry(*args: Any, **kwargs: Any) -> Any:
+    return checkpoint(*args, **kwargs | {"use_reentrant": False})
 
 
 class Tower:

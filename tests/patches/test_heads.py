@@ -2,6 +2,8 @@
 
 import dataclasses
 import importlib.util
+import inspect
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -26,7 +28,10 @@ def _config(**options):
     megatron_memfix.enable()
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock as Block
 
+    # The fork server has imported mcore-bridge, which replaces this method with one for its own MTP layers.
+    Block.forward = inspect.getclosurevars(Block.forward).nonlocals.get("origin_forward", Block.forward)
     ranks = dist.get_world_size()
     parallel_state.initialize_model_parallel(ranks)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -34,9 +39,7 @@ def _config(**options):
         return None
     sizes = {"num_layers": 2, "hidden_size": 8, "num_attention_heads": 2, "init_method_std": 0.3}
     layout = {"tensor_model_parallel_size": ranks, "sequence_parallel": ranks > 1}
-    config = TransformerConfig(hidden_dropout=0, attention_dropout=0, **sizes | layout | options)
-    config.mtp_unroll_steps = config.mtp_num_layers  # Importing mcore-bridge has made megatron-core read this.
-    return config
+    return TransformerConfig(hidden_dropout=0, attention_dropout=0, **sizes | layout | options)
 
 
 def _gpt(config):
@@ -90,6 +93,8 @@ def _step(model):
 
 
 def _compare(make, options):
+    if options.get("cross_entropy_fusion_impl") == "te":  # Its kernels are Triton's, and have no reference.
+        os.environ["TRITON_INTERPRET"] = "1"
     if (config := _config(**options)) is None or (model := make(config)) is None:
         return None
     if dist.get_rank() == dist.get_world_size() - 1:  # The last word becomes the best guess for many rows.

@@ -1,6 +1,7 @@
 """The towers that no tiny checkpoint reaches through swift's templates, in mcore-bridge's own wrappers."""
 
 import importlib
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -51,6 +52,10 @@ def internvl(tf, layer=-1):
     )
 
 
+def internvl_checkpointed(tf):
+    return internvl(tf)
+
+
 def internvl_inner_layer(tf):
     return internvl(tf, layer=-2)
 
@@ -96,7 +101,9 @@ def glm5_next(tf):
 
 def _thinker(vision, audio):
     ids = {"image_token_id": IMAGE, "video_token_id": VIDEO, "audio_token_id": AUDIO, "audio_token_index": AUDIO}
-    return SimpleNamespace(thinker_config=SimpleNamespace(vision_config=vision, audio_config=audio, **ids))
+    return SimpleNamespace(
+        thinker_config=SimpleNamespace(vision_config=vision, audio_config=audio, **ids), return_dict=True
+    )
 
 
 def qwen2_5_omni(tf):
@@ -138,6 +145,14 @@ def _wrapper(name, hf_config):
     return wrapper
 
 
+def _checkpoint_as_remote_code(layers):
+    def forward(stock, *args):
+        return torch.utils.checkpoint.checkpoint(stock, *args, use_reentrant=True)
+
+    for layer in layers:
+        layer.forward = partial(forward, layer.forward)
+
+
 def _step(wrapper, batch):
     from megatron_memfix.tools.standin import memory
 
@@ -167,6 +182,8 @@ def _compare(make):
     torch.manual_seed(0)
     name, hf_config, batch = make(transformers)
     wrapper, shares = _wrapper(name, hf_config), []
+    if make is internvl_checkpointed:
+        _checkpoint_as_remote_code(wrapper.vision_tower.encoder.layer)
     family = patch._family(SimpleNamespace(visual=wrapper))
     for is_trained in (True, False):
         expected, whole = _step(wrapper.requires_grad_(is_trained), batch)
@@ -195,6 +212,13 @@ def test_same_features_and_gradients_from_less_memory(make):
         print(row, trained, frozen)
         assert row["calls"] > 4 and not row["reason"]
         assert trained < 0.7 and frozen < 0.7
+
+
+@pytest.mark.slow
+def test_a_tower_may_call_torchs_reentrant_checkpoint():
+    _skip_without_bridge()
+    ((row, _),) = warm.call(_compare, internvl_checkpointed)
+    assert row["calls"] > 4
 
 
 @pytest.mark.slow

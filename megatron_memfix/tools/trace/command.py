@@ -43,8 +43,10 @@ def trace(job: Job, device: Device = "fake") -> Result:
     stock, patched = traces[: len(traces) // 2], traces[len(traces) // 2 :]
     method = f"measured on {traces[0].card}" if traces[0].card else "traced"
     with_memfix = worst_rank(job, model, patched)
-    # The traced budget used the room that it found. The model knows how little it could do with.
-    with_memfix = replace(with_memfix, needed_gib=min(with_memfix.needed_gib, planned[1].needed_gib))
+    if job.command == "rlhf":  # The model lacks what the trace has now counted.
+        found = [finding for finding in found if "`megatron rlhf` is not modelled" not in finding.message]
+    else:  # The traced budget used the room that it found. The model knows how little it could do with.
+        with_memfix = replace(with_memfix, needed_gib=min(with_memfix.needed_gib, planned[1].needed_gib))
     if rlhf.kind(job) in ("grpo", "gkd") and job.flag("use_vllm") and job.flag("vllm_mode") != "server":
         found.append(
             Finding("warning", "The trace leaves out the rollouts.", "Leave room for what vLLM keeps on the card.")

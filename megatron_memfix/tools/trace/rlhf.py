@@ -103,14 +103,14 @@ class _Gkd(_WithoutRollouts):
 
         on_device = [to_device(next(batches), self.device) for _ in range(self.args.num_microbatches)]
         encoded = [batch | {"teacher_model_inputs": dict(batch)} for batch in on_device]
-        self._compute_teacher_logits(encoded)
-        return [encoded]
-
-    def _compute_teacher_logits_local(self: Any, encoded: list[Batch], vp_stage: int | None = None) -> None:
         waiting = self.micro_batches_per_step * (1 if self._is_self_distillation else self.steps_per_cycle)
         size = (waiting - len(encoded)) * self.bytes_per_result
         self.other_results = torch.empty(size, dtype=torch.uint8, device=self.device)
-        super()._compute_teacher_logits_local(encoded, vp_stage)  # type: ignore[misc]
+        self._compute_teacher_logits(encoded)
+        return [encoded]
+
+    def _on_train_step_batch(self: Any, encoded: list[Batch]) -> None:
+        super()._on_train_step_batch(encoded)  # type: ignore[misc]
         self.bytes_per_result = _result_bytes(encoded[0]["teacher_output"])
 
     def train_step(self: Any, batches: Any) -> Any:
