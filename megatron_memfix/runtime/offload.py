@@ -92,7 +92,8 @@ class Spare(Bundle):
 
     @property
     def peers(self) -> Iterable[Bundle]:
-        return self.queue.spares
+        """Of its own micro-batch. Another's would be fixed on the device through a forward pass of any length."""
+        return (spare for spare in self.queue.spares if spare.order[0] == self.order[0])
 
     @property
     def size(self) -> int:
@@ -160,19 +161,20 @@ class Queue:
         self.offers = itertools.count()
         self.turn: tuple[int, ...] = ()
         self.latest_room: float = 0
-        self.clear_of_spares: float = 0
+        self.clear_of_spares: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
 
     @property
     def has_moved(self) -> bool:
         """Until something has, a job skips the work of bringing things back."""
         return pinned.pool().most_bytes > 0
 
-    def evict(self, size: float) -> None:
+    def evict(self, size: float, is_inside_a_layer: bool = False) -> None:
         self._finish_leaving()
         if not self.staying and not self.staying_spares:
             return
         headroom = budget.headroom()
-        if self.staying_spares and (short := max(size, self.clear_of_spares) - headroom) > 0:
+        claims = () if is_inside_a_layer else self.clear_of_spares.values()
+        if self.staying_spares and (short := max((size, *claims)) - headroom) > 0:
             self._evict_spares(short)
             headroom = budget.headroom() + leaving_bytes()
         if (short := size - headroom) > 0:
@@ -246,9 +248,14 @@ def make_room(size: float) -> None:
     queue().evict(size)
 
 
-def keep_clear_of_spares(size: float) -> None:
-    """From now on, spares leave this much of the budget free, even where `make_room` asks for less."""
-    queue().clear_of_spares = size
+def make_more_room(size: float) -> None:
+    """The same inside a running layer, which has taken a part of what spares keep clear."""
+    queue().evict(size, is_inside_a_layer=True)
+
+
+def keep_clear_of_spares(owner: object, size: float) -> None:
+    """While `owner` lives, spares leave this much of the budget free, even where `make_room` asks for less."""
+    queue().clear_of_spares[owner] = size
 
 
 def spare_bytes() -> int:

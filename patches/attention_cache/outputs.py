@@ -43,7 +43,7 @@ class Outputs:
     """In the order of the forward pass, which is the same on every rank of the `ring`."""
 
     def __init__(self, ring: dist.ProcessGroup | None) -> None:
-        self._ring = ring
+        self._ring, self.is_agreed = ring, False
         self.outputs: list[weakref.ref[Output]] = []
 
     def agree(self) -> None:
@@ -51,13 +51,13 @@ class Outputs:
 
         The first recomputed layer has made its room by then, and backward only frees more, so no later drop is needed.
         """
-        ring, self._ring = self._ring, None
-        if ring is None:
+        if self._ring is None or self.is_agreed:
             return
+        self.is_agreed = True
         outputs = [reference() for reference in self.outputs]
         kept = torch.tensor([output is not None and not output.spare.is_dropped for output in outputs], dtype=torch.int)
         kept = kept.to(torch.cuda.current_device(), non_blocking=True)
-        dist.all_reduce(kept, dist.ReduceOp.MIN, group=ring)
+        dist.all_reduce(kept, dist.ReduceOp.MIN, group=self._ring)
         for output, is_kept in zip(outputs, kept.tolist(), strict=True):
             if output is not None and is_kept:
                 output.spare.may_drop = False

@@ -59,8 +59,12 @@ def _start(batch: MicroBatch, hidden: Tensor) -> Outputs | None:
     config, shapes = batch.model.config, micro_batch.shapes(batch, hidden)
     if not standing.applies(PATCH, config, *_causes(config, shapes)):
         return None
-    offload.keep_clear_of_spares(_working_room(batch, hidden, shapes))
-    return Outputs(parallel_state.get_context_parallel_group() if config.context_parallel_size > 1 else None)
+    outputs = Outputs(parallel_state.get_context_parallel_group() if config.context_parallel_size > 1 else None)
+    offload.keep_clear_of_spares(outputs, _working_room(batch, hidden, shapes))
+    if batch.has_own_embeddings and config.pipeline_model_parallel_size > 1:
+        # Later micro-batches' towers, whose need may be unknown, will run beside all this rank's outputs.
+        offload.keep_clear_of_spares(session, math.inf)
+    return outputs
 
 
 def _causes(config: Config, shapes: dict[Layer, LayerShape]) -> Iterator[Cause]:
@@ -77,8 +81,6 @@ def _causes(config: Config, shapes: dict[Layer, LayerShape]) -> Iterator[Cause]:
 def _working_room(batch: MicroBatch, hidden: Tensor, shapes: dict[Layer, LayerShape]) -> float:
     """Stock may need all the room that kept outputs take, so this errs higher than the budget's own estimates."""
     config, samples = batch.model.config, hidden.shape[1]
-    if batch.has_own_embeddings and config.pipeline_model_parallel_size > 1:
-        return math.inf  # A later micro-batch's tower would run beside the outputs, and its need may be unknown.
     tokens = len(hidden) * samples
     needs = [heads.expected_room(batch.model, hidden, batch.has_labels) * (1 if batch.has_labels else 2)]
     for shape, layer in {shape: layer for layer, shape in shapes.items()}.items():
@@ -103,7 +105,7 @@ def _call_core(call: Call[nn.Module]) -> Any:
         return replayed
     batch = micro_batch.running()
     outputs = None if batch is None else session.state(_Started).get(batch)
-    if outputs is None or getattr(call.get("attention_bias"), "requires_grad", False):
+    if outputs is None or outputs.is_agreed or getattr(call.get("attention_bias"), "requires_grad", False):
         return call()
     spare = offload.Spare(PATCH, owns_its_bytes=segment.holds_layers)
     recorded.output = Output(outputs, spare)

@@ -88,7 +88,9 @@ def held_bytes(module: nn.Module | Module) -> int:
     """What the sums may hold beside a part: its gradients, and fp32 totals unless `main_grad` is one."""
     known = session.state(_HeldBytes)
     if module not in known:
-        known[module] = sum(_held_for(parameter) for parameter in module.parameters() if parameter.requires_grad)
+        # A reference pass turns an adapter's `requires_grad` off for a while.
+        trained = (each for each in module.parameters() if each.requires_grad or hasattr(each, "main_grad"))
+        known[module] = sum(map(_held_for, trained))
     return known[module]
 
 

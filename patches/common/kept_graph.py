@@ -46,14 +46,18 @@ class KeptGraph:
 
     def replay(self, inputs: Sequence[Tensor]) -> Tensor:
         """The same output, as a differentiable function of these inputs. It may be called once."""
-        return _Replay.apply(self, *(tensor.contiguous() for tensor in inputs))
+        return _Replay.apply(self, *inputs)
+
+    def needed(self, inputs: Sequence[Tensor]) -> list[Any]:
+        """None in place of an input that the function has saved a copy of, or nothing."""
+        return [each.contiguous() if place in self._hooks.viewed else None for place, each in enumerate(inputs)]
 
     def take_output(self) -> Tensor:
         packed, self._output = self._output, None
         return self._hooks.unpack(packed).detach()
 
     def gradients(self, inputs: Sequence[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
-        self._hooks.inputs = [tensor.detach() for tensor in inputs]
+        self._hooks.inputs = inputs
         grads = torch.autograd.grad(self._root, self._handles, grad)
         self._hooks.inputs = []
         return grads
@@ -65,13 +69,16 @@ class _Hooks:
     def __init__(self, store: Store | None) -> None:
         self.store = store
         self.inputs: Sequence[Tensor] = ()
+        self.viewed: set[int] = set()
 
     def pack(self, tensor: Tensor) -> Any:
         for place, source in enumerate(self.inputs):
             if _lies_in(tensor, source):
+                self.viewed.add(place)
                 offset = int(tensor.storage_offset() - source.storage_offset())
                 return _InputView(place, tensor.shape, tensor.stride(), offset)
-        if self.store is None or not tensor.is_floating_point():  # Integers are few, such as the samples' bounds.
+        # Integers are few, such as the samples' bounds. Unfused attention's masks are not.
+        if self.store is None or not (tensor.is_floating_point() or tensor.dtype == torch.bool):
             return tensor.detach()
         return self.store.pack(tensor)
 
@@ -94,7 +101,7 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kept: KeptGraph, *inputs: Tensor) -> Tensor:
         ctx.kept = kept
-        ctx.save_for_backward(*inputs)
+        ctx.save_for_backward(*kept.needed([each.detach() for each in inputs]))
         return kept.take_output()
 
     @staticmethod

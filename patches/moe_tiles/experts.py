@@ -47,7 +47,7 @@ class TiledExperts(parts.Parts):
     def backward(
         self, sums: GradientSums, inputs: Sequence[Tensor], needs_grad: Sequence[bool], grads: Sequence[Tensor]
     ) -> Sequence[Tensor | None]:
-        offload.make_room(self.schedule.largest_bytes + held_bytes(self.module))
+        offload.make_more_room(self.schedule.largest_bytes + held_bytes(self.module))
         # The tile is a recompute already, and Megatron's own refuses to run under `autograd.grad`.
         with shadow(self.module, "activation_recompute", False):
             return *self._in_turns(partial(self._backward_steps, sums), (*grads, *inputs), BACKWARD_TURNS), None

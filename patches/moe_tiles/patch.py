@@ -22,7 +22,7 @@ from megatron_memfix.patches.room import layers, micro_batch
 from megatron_memfix.patches.room.layer_shapes import is_moe, layer_shape
 from megatron_memfix.rules import support
 from megatron_memfix.rules.signs import Cause
-from megatron_memfix.runtime import account, handshake
+from megatron_memfix.runtime import account, handshake, offload
 
 PATCH = "moe_tiles"
 DISPATCH_STEPS = (
@@ -117,6 +117,9 @@ def _experts(call: Call[MoELayer]) -> Any:
     choices.cuts = tiles.cuts
     _report(layer, tiles)
     is_unread = not has_latent and layers.output_is_unread(layer)
+    if isinstance(basis, Cuts) and not is_unread:
+        # In a pipeline, later micro-batches have filled the room that these tiles were cut for.
+        offload.make_more_room(tiles.largest_bytes)
     experts = TiledExperts(layer.experts, tiles, partial(AllToAll, dispatcher))
     inputs = hidden.view(-1, hidden.shape[-1]), call["probs"], routing_map_TE
     output = parts.run(experts, inputs, is_unread).view(hidden.shape)

@@ -8,6 +8,7 @@ import torch
 import wrapt
 
 from megatron_memfix.patches import PATCH_NAMES
+from megatron_memfix.patches.common.kept_graph import KeptGraph
 from megatron_memfix.rules import policy
 from megatron_memfix.rules.sizing import GIB, PAGE_BYTES
 from megatron_memfix.runtime import account, offload, pinned
@@ -97,9 +98,13 @@ def _peaks_at(shares):
             step(model, tokens=128)
         return meter.peak(), account.own().calls[CACHE]
 
+    claims = []
+    wrapt.wrap_function_wrapper(
+        offload, "keep_clear_of_spares", lambda f, _, args, __: claims.append(args[1]) or f(*args)
+    )
     (without, _), (with_all, _) = run((), math.inf), run((CACHE,), math.inf)
     for share in shares:
-        budget_bytes = offload.queue().clear_of_spares + without / 2 + share * (with_all - without)
+        budget_bytes = claims[0] + without / 2 + share * (with_all - without)
         peak, kept = run((CACHE,), budget_bytes)
         results.append((peak <= max(budget_bytes, without), kept))
     return results
@@ -109,3 +114,69 @@ def test_outputs_take_only_spare_room():
     (results,) = warm.call(_peaks_at, [-1, 0.3, 0.6, 2])
     within_budget, kept = zip(*results, strict=True)
     assert all(within_budget) and 0 == kept[0] < kept[1] < kept[2] < kept[3] == 12
+
+
+def _forward(model, tokens, **arguments):
+    ids = torch.arange(tokens)[None]
+    return model(ids % 64, ids, None, labels=ids % 64, **arguments).mean()
+
+
+def _backward_beside_later_micro_batches(patches, budget_bytes):
+    """A long micro-batch finds room to spare. Short ones then fill it, as in a pipeline."""
+    from megatron_memfix.tools.standin import memory
+
+    policy.LOSS_CHUNK_BYTES, policy.SMALLEST_TILE_ROWS = 2**10, 8
+    policy.rows_beside_kept_outputs = lambda shape, tokens, ranks, is_tiled: tokens * shape.top_k * (not is_tiled)
+    model = build(moe_ffn_hidden_size=2048, gated_linear_unit=True, **FULL_RECOMPUTE | {"recompute_num_layers": 2})
+    model.decoder.requires_grad_(False)
+    step(model, tokens=8)  # Transformer Engine takes its workspaces.
+    use("cross_entropy", CACHE, *patches, gpu_gib=budget_bytes / (1 - policy.MARGIN) / GIB)
+    with memory.LiveBytes() as meter:
+        memory.use_meter(meter)
+        long, _short, later_outputs = _forward(model, 256), _forward(model, 16), []
+        for _ in range(budget_bytes // 2**20):
+            spare = offload.Spare(CACHE, owns_its_bytes=True)
+            later_outputs.append((spare, spare.pack(torch.zeros(2**18))))
+            spare.offer(may_leave=False)
+            offload.make_room(0)
+        long.backward()
+    return meter.peak()
+
+
+@pytest.mark.parametrize("patches", [(), ("moe_tiles",)], ids=["stock's experts", "a tile with skewed rows"])
+def test_later_micro_batches_leave_an_earlier_one_its_room(patches):
+    budget_bytes = 110 * 2**20
+    (peak,) = warm.call(_backward_beside_later_micro_batches, patches, budget_bytes)
+    assert budget_bytes / 2 < peak <= budget_bytes + 2**20
+
+
+def _kept_by_a_later_stage_of_a_rank_with_a_tower():
+    model = build(**DENSE | FULL_RECOMPUTE)
+    model.config.pipeline_model_parallel_size = 2
+    use(CACHE)
+    _forward(model, 16, decoder_input=torch.randn(16, 1, 32, requires_grad=True)).backward()
+    _loss = _forward(model, 16)
+    offload.make_room(0)
+    return offload.spare_bytes()
+
+
+def test_no_stage_keeps_outputs_on_a_device_where_a_tower_may_run():
+    assert warm.call(_kept_by_a_later_stage_of_a_rank_with_a_tower) == [0]
+
+
+def _with_a_kernel_that_copies():
+    spare, x = offload.Spare(CACHE, owns_its_bytes=True), torch.randn(8, 8, requires_grad=True)
+
+    def kernel(a):
+        return a.clone().sin().masked_fill(torch.eye(8, dtype=torch.bool), 0)
+
+    graph = KeptGraph(spare)
+    graph.run(kernel, [x])
+    assert spare.size == 2 * x.nbytes + x.numel()
+    output = graph.replay([x])
+    assert output.grad_fn.saved_tensors == (None,)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (output, kernel(x))))
+
+
+def test_a_spare_holds_the_copies_and_masks_that_a_kernel_saves_and_a_replay_no_unread_input():
+    warm.call(_with_a_kernel_that_copies)

@@ -108,7 +108,7 @@ def test_same_result(options, patches):
 
 
 def _frozen_first_layer():
-    model = build(moe_router_score_function="sigmoid", moe_router_enable_expert_bias=True)
+    model = build(layers=3, moe_router_score_function="sigmoid", moe_router_enable_expert_bias=True)
     for frozen in (model.embedding, model.decoder.layers[0]):
         frozen.requires_grad_(False)
     results = []
@@ -122,7 +122,7 @@ def _frozen_first_layer():
 
 @slow
 def test_a_layer_without_a_backward_pass_is_not_recomputed_and_still_counts_its_tokens():
-    assert warm.call(_frozen_first_layer) == [(2 * 48, 1)]
+    assert warm.call(_frozen_first_layer) == [(2 * 48, 1)]  # The last layer keeps its graph.
 
 
 def _through_autograd(options):
