@@ -1,5 +1,5 @@
 """For swift's `--external_plugins`, where the .pth file does not run: after `pip install --target`."""
 
-import megatron_memfix
+from megatron_memfix import switch
 
-megatron_memfix.enable()
+switch.plan_or_enable()

@@ -1,6 +1,12 @@
 """Switches the patches on. The .pth file imports this in every Python process, so it imports little itself."""
 
+import importlib
+import os
+import sys
 from types import ModuleType
+
+# Named and not imported, because the tools lie above this layer. A plan replaces the process's own program.
+_PLANNER = "megatron_memfix.tools.plan.this_command"
 
 
 def enable() -> None:
@@ -15,10 +21,23 @@ def enable() -> None:
 
 
 def arm() -> None:
-    """Call `enable()` if this process ever imports Megatron."""
+    """Call `enable()` if this process ever imports Megatron, or have it plan its command if that is asked for."""
+    if _may_be_asked_to_plan():
+        importlib.import_module(_PLANNER).watch()
     import wrapt
 
     wrapt.register_post_import_hook(_enable_in_job, "megatron.core")
+
+
+def plan_or_enable() -> None:
+    if _may_be_asked_to_plan():
+        importlib.import_module(_PLANNER).plan_now()
+    enable()
+
+
+def _may_be_asked_to_plan() -> bool:
+    runs_swift = any(os.path.basename(word) in ("megatron", "swift") or "_megatron" in word for word in sys.orig_argv)
+    return runs_swift or os.environ.get("MEGATRON_MEMFIX", "").strip().startswith("plan")
 
 
 def _enable_in_job(module: ModuleType) -> None:

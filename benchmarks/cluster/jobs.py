@@ -84,7 +84,7 @@ def prepare(
 
 
 def _reference_flags() -> dict[str, Any]:
-    script, _ = sources.read_launch([str(REFERENCE_SCRIPT)], {}, None)
+    script = sources.read_launch([str(REFERENCE_SCRIPT)], {}, None)
     return megatron_flags.parse(script.words).values | {"num_train_epochs": None, "wandb_project": None}
 
 

@@ -28,8 +28,6 @@ def measure(scale: Scale) -> dict[str, Any]:
 
 def obstacle() -> str | None:
     """Why it cannot run here."""
-    if missing := [
-        name for name in ("swift", "mcore_bridge", "tree_sitter_bash") if not importlib.util.find_spec(name)
-    ]:
+    if missing := [name for name in ("swift", "mcore_bridge") if not importlib.util.find_spec(name)]:
         return f"it needs {', '.join(missing)}"
     return None if engine.is_compiled() else "it needs the compiled Transformer Engine"

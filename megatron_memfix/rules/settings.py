@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from megatron_memfix.rules.errors import InputError
 
 SWITCH = "MEGATRON_MEMFIX"
+PLAN = "plan"
 SKIP = "MEGATRON_MEMFIX_SKIP"
 GPU_GIB = "MEGATRON_MEMFIX_GPU_GIB"
 HOST_GIB = "MEGATRON_MEMFIX_HOST_GIB"
@@ -30,10 +31,18 @@ class Settings:
     chunk_tokens: int | None = None
 
 
+def plan_options(environ: Mapping[str, str]) -> str | None:
+    """What follows `plan` in the switch. None if it does not ask for a plan."""
+    first, _, options = environ.get(SWITCH, "").strip().partition(" ")
+    return options if first == PLAN else None
+
+
 def switched_on(environ: Mapping[str, str] = os.environ) -> bool:
     text = environ.get(SWITCH, "").strip()
     if text not in ("", "0", "1"):
-        raise InputError(f"{SWITCH}={text!r} is not understood: set it to 1 to switch the patches on, or to 0.")
+        raise InputError(
+            f"{SWITCH}={text!r} is not understood: set it to 1 to switch the patches on, to 0, or to {PLAN}."
+        )
     return text == "1"
 
 

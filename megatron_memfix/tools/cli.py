@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from megatron_memfix import __version__
-from megatron_memfix.rules.errors import InputError
+from megatron_memfix.tools import terminal
 
 COMMANDS = {
     "plan": ("plan.command", "say in a second whether a job fits, why not, and what to change"),
@@ -27,11 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = importlib.import_module(f"{__package__}.{module}")
     parser = argparse.ArgumentParser(prog=f"memfix {name}", description=f"{summary[0].upper()}{summary[1:]}.")
     command.add_arguments(parser)
-    try:
-        return command.run(_parse(parser, words[1:]))
-    except InputError as error:
-        print(f"memfix {name}: {error}", file=sys.stderr)
-        return 2
+    return terminal.run(parser.prog, lambda: command.run(_parse(parser, words[1:])))
 
 
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:

@@ -58,7 +58,7 @@ def _job(args: argparse.Namespace, folder: Path) -> tuple[dict[str, Any], dict[s
     if args.model is None:
         flags, two_ranks, sees = tiny_models.write_model("qwen3_vl_wide", folder / "model"), runs.TWO_RANK_MOE, True
     else:
-        model = architecture.read(model_config.find(Word(args.model), os.environ, Path())[1])
+        model = architecture.read(model_config.find(Word(args.model), os.environ)[1])
         flags, sees = {"model": args.model, "use_hf": True}, model.tower is not None
         two_ranks = {"expert_model_parallel_size": 2} if model.experts and model.experts % 2 == 0 else {}
     dataset = args.dataset or tiny_data.write_data("images" if sees else "text", folder / "data")

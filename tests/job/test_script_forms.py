@@ -180,7 +180,7 @@ def test_gpus_option_stands_for_a_platform_variable():
         (ep(""), r"line 8: .* has no value"),
         (ep('"16'), r"line 8: bash cannot parse this"),
         (ep("$((1 / 0))"), r"line 8: .* divides by zero"),
-        (ep("$((1.5 * 2))"), r"line 8: bash cannot parse this"),
+        (ep("$((1.5 * 2))"), r"line 8: .* not whole-number arithmetic"),
         (ep("$((A * 2))", "A=1.5"), r"line 8: .* not whole-number arithmetic"),
         (ep("$((9 ** 9 ** 9 ** 9))"), r"line 8: .* overflows"),
         (ep("$((1 << 99999999999))"), r"line 8: .* overflows"),

@@ -1,33 +1,38 @@
 """Turns command-line words into typed flags under swift 4.6's names, reading them as swift's own parser does."""
 
-import math
+import bisect
+import re
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
+from megatron_memfix.rules import support
 from megatron_memfix.rules.errors import InputError
-from megatron_memfix.tools.job.launch import Word, ask_for, holes, is_hole, readable
-from megatron_memfix.tools.job.releases import NEGATED, NEWEST, RENAMED, Flag, known_flags
+from megatron_memfix.tools.job import ranges
+from megatron_memfix.tools.job.launch import Word, ask_for, cause_of, is_hole, readable
+from megatron_memfix.tools.job.releases import NEGATED, NEWEST, RENAMED, Flag, Version, known_flags
 
 TRUTH = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(("no", "false", "f", "n", "0"), False)
-LARGEST_SIZE = 2**31 - 1
 
-COUNTS = frozenset(
-    """tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size expert_model_parallel_size
-    expert_tensor_parallel_size virtual_pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage
-    micro_batch_size global_batch_size max_length packing_length recompute_num_layers lora_rank num_labels
-    decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers max_pixels""".split()  # noqa: SIM905
-)
 # A hole in one of these stops the plan. In any other flag it changes no figure.
-AFFECTS_MEMORY = COUNTS | frozenset(
-    """tuner_type target_modules modules_to_save freeze_llm freeze_vit freeze_aligner freeze_parameters_ratio
+AFFECTS_MEMORY = frozenset(
+    """tuner_type target_modules modules_to_save freeze_llm freeze_vit freeze_aligner language_model_only
     sequence_parallel recompute_granularity recompute_method recompute_modules packing padding_free task_type
-    cross_entropy_loss_fusion cross_entropy_fusion_impl optimizer optimizer_cpu_offload optimizer_offload_fraction
+    cross_entropy_loss_fusion cross_entropy_fusion_impl optimizer optimizer_cpu_offload fp8_param_gather
     use_precision_aware_optimizer use_distributed_optimizer main_grads_dtype exp_avg_dtype exp_avg_sq_dtype
-    mtp_num_layers attention_backend torch_dtype fp8_format pipeline_model_parallel_layout
-    vit_gradient_checkpointing moe_token_dispatcher_type moe_expert_capacity_factor""".split()  # noqa: SIM905
+    accumulate_allreduce_grads_in_fp32 attention_backend torch_dtype pipeline_model_parallel_layout
+    account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split vit_gradient_checkpointing
+    moe_permute_fusion megatron_extra_kwargs data_parallel_sharding_strategy ignore_args_error streaming
+    use_vllm sleep_level offload_teacher_model reference_free calculate_KL""".split()  # noqa: SIM905
+).union(
+    ranges.RANGES.keys() - {"ddp_timeout", "distributed_timeout_minutes", "split_dataset_ratio", "num_labels"},
+    (sign.name for rule in support.RULES for sign in rule.signs),
 )
-NAMES_THE_MODEL = ("model", "mcore_model")
-FRACTIONS = ("optimizer_offload_fraction", "freeze_parameters_ratio", "lora_dropout")
+NAMES_A_MODEL = ("model", "mcore_model", "teacher_model")
+_AFFECTS_THE_PLAN = AFFECTS_MEMORY.union(NAMES_A_MODEL)
+# Whether these are given matters, and their values do not.
+ONLY_PRESENCE_COUNTS = ("adapters", "mcore_adapter", "ref_adapters", "mcore_ref_adapter", "teacher_model_server")
+_PASTED_DASH = re.compile(r"(?:-?[\u2010-\u2015\u2212\uff0d]+-?| +--)[a-z]\w+(?:=.*)?")
 
 
 @dataclass
@@ -38,6 +43,14 @@ class Flags:
     unknown: dict[str, Word] = field(default_factory=dict)  # flags that no release has
     overridden: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # repeated with another value
     stray: list[Word] = field(default_factory=list)  # holes that stand where further flags could
+    misspelt: list[Word] = field(default_factory=list)  # values of a list that look like flags with a pasted dash
+    dropped: dict[str, Word] = field(default_factory=dict)  # words that --ignore_args_error makes this release skip
+    ambiguous: dict[str, Word] = field(default_factory=dict)  # which start several of its flags, and stop it even so
+
+
+def affects_the_plan(written: str) -> bool:
+    name = _complete(written) or written
+    return (RENAMED.get(name) or NEGATED.get(name) or name) in _AFFECTS_THE_PLAN
 
 
 def group(words: list[Word]) -> list[tuple[Word, list[Word]]]:
@@ -52,18 +65,33 @@ def group(words: list[Word]) -> list[tuple[Word, list[Word]]]:
     return groups
 
 
-def parse(words: list[Word]) -> Flags:
-    flags = Flags()
-    (_, leading), *groups = group(words)
-    _set_aside(flags, leading, "comes before any flag")
+def parse(words: list[Word], version: Version = NEWEST) -> Flags:
+    """An old flag is taken for its successor, unless --ignore_args_error makes that release start without it."""
+    flags, (_, leading), *groups = Flags(), *group(words)
+    asked = [values for name, values in groups if _complete(name.text) == "ignore_args_error"]
+    lenient = bool(asked) and all(TRUTH.get(word.text.lower()) for word in asked[-1][:1])
+    _set_aside(flags, leading, "comes before any flag", lenient)
     for name, values in groups:
-        if holes(name.text):
+        if cause_of(name.text):
             raise ask_for(name, "a flag's name")
-        _add(flags, name, values)
+        if not (lenient and _is_dropped(flags, name, values, version)):
+            _add(flags, name, values, lenient)
     return flags
 
 
-def _add(flags: Flags, written: Word, words: list[Word]) -> None:
+def _is_dropped(flags: Flags, written: Word, values: list[Word], version: Version) -> bool:
+    table, name = known_flags(), written.text
+    if any(each in table and table[each].exists_in(version) for each in (name, name.removeprefix("no_"))):
+        return False
+    if len(longer := _starting_with(name, version)) == 1:
+        _add(flags, Word(longer[0], written.line), values, lenient=True)
+        return True
+    (flags.ambiguous if longer else flags.dropped)[f"--{name}"] = written
+    _note_holes(flags, values[1:])
+    return not longer
+
+
+def _add(flags: Flags, written: Word, words: list[Word], lenient: bool) -> None:
     table = known_flags()
     name = _complete(written.text)
     switched_off = written.text.removeprefix("no_")
@@ -72,18 +100,22 @@ def _add(flags: Flags, written: Word, words: list[Word]) -> None:
         return
     if name is None:
         flags.unknown[written.text] = written
+        _note_holes(flags, words[1:])
         return
     flags.written[name] = written
     successor = RENAMED.get(name) or NEGATED.get(name) or name
-    if table[name].type != "list":
-        _set_aside(flags, words[1:], f"is a second value for --{name}, which takes one")
+    if table[name].type == "list":
+        _note_holes(flags, words[1:])
+        flags.misspelt += [word for word in words if _PASTED_DASH.fullmatch(word.text)]
+    else:
+        _set_aside(flags, words[1:], f"is a second value for --{name}, which takes one", lenient)
         words = words[:1]
-    elif undecided := [word for word in words[1:] if word.undecided]:
-        raise ask_for(undecided[0], "the list of flags")
-    if missing := [word for word in words if holes(word.text)]:
+    if missing := [word for word in words if cause_of(word.text)]:
         if successor in AFFECTS_MEMORY:
             raise ask_for(missing[0], f"--{name}", "pass --max-length" if name == "max_length" else "")
-        if successor not in NAMES_THE_MODEL:
+        if table[name].type == "bool":  # It needs no value, so the hole may as well be the next flag.
+            _note_holes(flags, words)
+        if successor not in (*NAMES_A_MODEL, *ONLY_PRESENCE_COUNTS):
             flags.values.pop(successor, None)
             return
     value = _convert(Word(name, written.line), table[name if name != "train_type" else successor], words)
@@ -97,20 +129,40 @@ def _add(flags: Flags, written: Word, words: list[Word]) -> None:
 
 def _complete(name: str) -> str | None:
     """argparse accepts any prefix that names one flag."""
-    table = known_flags()
-    if name in table:
+    if name in known_flags():
         return name
-    matches = [known for known, flag in table.items() if known.startswith(name) and flag.exists_in(NEWEST)]
+    matches = _starting_with(name, NEWEST)
     return matches[0] if len(matches) == 1 else None
 
 
-def _set_aside(flags: Flags, words: list[Word], problem: str) -> None:
+def _starting_with(prefix: str, version: Version) -> list[str]:
+    """At most two of that release's flags."""
+    names = _names(version)
+    first = bisect.bisect_left(names, prefix)
+    return [name for name in names[first : first + 2] if name.startswith(prefix)]
+
+
+@cache
+def _names(version: Version) -> list[str]:
+    return sorted(name for name, flag in known_flags().items() if flag.exists_in(version))
+
+
+def _note_holes(flags: Flags, words: list[Word]) -> None:
     for word in words:
-        if word.undecided:
+        if word.undecided and is_hole(word.text):
             raise ask_for(word, "the list of flags")
+        if is_hole(word.text):
+            flags.stray.append(word)
+
+
+def _set_aside(flags: Flags, words: list[Word], problem: str, lenient: bool) -> None:
+    _note_holes(flags, words)
+    for word in words:
         if not is_hole(word.text):
-            raise InputError(f"{word.place}{readable(word.text)!r} {problem}. Remove it, or check quotes and dashes.")
-        flags.stray.append(word)
+            text = repr(readable(word.text)[:80])
+            if not lenient:
+                raise InputError(f"{word.place}{text} {problem}. Remove it, or check quotes and dashes.")
+            flags.dropped[text] = word
 
 
 def _convert(name: Word, flag: Flag, words: list[Word]) -> Any:
@@ -134,19 +186,15 @@ def convert(name: Word, kind: str, text: str, choices: tuple[str, ...] = ()) -> 
     if kind == "str":
         if choices and text == "None":
             return None
-        if choices and text not in choices and name.text in AFFECTS_MEMORY | {"train_type"}:
+        if choices and text not in choices and RENAMED.get(name.text, name.text) in AFFECTS_MEMORY:
             raise refuse("one of " + ", ".join(choices))
         return text
     try:
         number = int(text) if kind == "int" else float(text)
     except ValueError:
         raise refuse("a whole number" if kind == "int" else "a number") from None
-    if name.text in COUNTS and not 1 <= number <= LARGEST_SIZE:
-        raise refuse(f"between 1 and {LARGEST_SIZE:,}")
-    if name.text in FRACTIONS and not 0 <= number <= 1:
-        raise refuse("between 0 and 1")
-    if kind == "float" and not math.isfinite(number):
-        raise refuse("a finite number")
+    if expected := ranges.expected(RENAMED.get(name.text, name.text), number):
+        raise refuse(expected)
     return number
 
 

@@ -1,7 +1,7 @@
 """A training job: its flags, its model and its cluster."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from megatron_memfix.patches import PATCH_NAMES
@@ -10,6 +10,13 @@ from megatron_memfix.rules.settings import read as read_settings
 from megatron_memfix.tools.job.flags import Flags, to_words
 from megatron_memfix.tools.job.launch import Launch, readable
 from megatron_memfix.tools.job.releases import NEWEST, Version, known_flags
+
+ADAPTERS = "adapters", "ref_adapters", "mcore_adapter", "mcore_ref_adapter"
+
+
+@cache
+def _default(name: str, version: Version) -> Any:
+    return known_flags()[name].default(version)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Job:
     skew: float = 1.0
     video_share: float = 0.0  # of `length`
     swift_version: Version | None = None  # None plans for the newest release
+    core_version: Version | None = None  # of megatron-core, known only to a job that plans itself
     assumed: frozenset[str] = frozenset()  # the options above that nobody gave
     parsed: Flags = field(default_factory=Flags)
     launch: Launch | None = None
@@ -52,8 +60,26 @@ class Job:
 
     def flag(self, name: str) -> Any:
         """A Megatron flag's value, or else its default in this job's swift release."""
-        value = self.flags.get(name)
-        return known_flags()[name].default(self.version) if value is None else value
+        value = self._overruled.get(name, self.flags.get(name))
+        return _default(name, self.version) if value is None else value
+
+    @cached_property
+    def _overruled(self) -> dict[str, Any]:
+        """The flags that swift sets itself after parsing, whatever the command line says."""
+        given, changes = self.flags.get, dict[str, Any]()
+        if given("tuner_type") in (None, "full") and any(map(given, ADAPTERS)):
+            changes["tuner_type"] = "lora"
+        if given("packing"):
+            changes["padding_free"] = True
+        if given("streaming") and given("dataloader_num_workers") != 0:
+            changes["dataloader_num_workers"] = 1
+        if "muon" in given("optimizer", ""):
+            changes["use_distributed_optimizer"] = False
+        if self.command == "rlhf":
+            changes["rlhf_type"] = given("rlhf_type") or "dpo"
+        if changes.get("rlhf_type") == "rm":
+            changes["task_type"] = "seq_cls"
+        return changes
 
     def may_predate(self, version: Version) -> bool:
         """Without --swift-version, a job is old if it uses flags that are gone, and none newer than `version`."""

@@ -3,13 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from megatron_memfix.rules.errors import InputError
 from megatron_memfix.tools.job.files import read_text
-from megatron_memfix.tools.job.launch import Word, ask_for, holes, readable
+from megatron_memfix.tools.job.launch import Word, ask_for, cause_of, readable
 
 BUNDLED = Path(__file__).with_name("configs")
 HUB_TIMEOUT_SECONDS = 5
@@ -19,8 +19,9 @@ _CONVERTED = re.compile(r"[-_](?:mcore|megatron|hf)(?:[-_].*)?$", re.IGNORECASE)
 
 def load(path: Path) -> dict[str, Any]:
     file = path / "config.json" if os.path.isdir(path) else path
+    text = read_text(file)
     try:
-        config = json.loads(read_text(file))
+        config = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON: {error}.") from None
     if not isinstance(config, dict):
@@ -37,14 +38,14 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def find(model: Word, env: Mapping[str, str], folder: Path) -> tuple[str, dict[str, Any]]:
+def find(model: Word, env: Mapping[str, str], folders: Sequence[Path] = (Path(),)) -> tuple[str, dict[str, Any]]:
     """The model's name and config: from its folder, the local caches, the bundled copies, and last the hub."""
     repository = _repository(model.text)
     name = repository.rpartition("/")[2]
-    for path in _candidates(model.text, repository, env, folder):
+    for path in _candidates(model.text, repository, env, folders):
         if os.path.isfile(path):
             return name, load(path)
-    if holes(model.text):
+    if cause_of(model.text):
         raise ask_for(model, "the model's name", "pass --model-config FILE")
     reason = "it is not a hub name"
     if _HUB_ID.fullmatch(repository):
@@ -68,11 +69,11 @@ def _repository(model: str) -> str:
     return f"{owner}/{name}" if re.fullmatch(r"\w[\w.-]*", owner) else name
 
 
-def _candidates(model: str, repository: str, env: Mapping[str, str], folder: Path) -> Iterator[Path]:
+def _candidates(model: str, repository: str, env: Mapping[str, str], folders: Sequence[Path]) -> Iterator[Path]:
     home = Path(env.get("HOME") or Path.home())
     name = _key(repository.rpartition("/")[2])
     for path in dict.fromkeys([model, _CONVERTED.sub("", model.rstrip("/"))]):
-        yield from (Path(path) / "config.json", folder / path / "config.json")
+        yield from (folder / path / "config.json" for folder in folders)
     hugging_face = Path(env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME") or home / ".cache") / "huggingface")
     for cached in _folders(Path(env.get("HF_HUB_CACHE") or hugging_face / "hub"), "models--*"):
         if _key(cached.name.rpartition("--")[2]) == name:
@@ -94,8 +95,8 @@ def _key(name: str) -> str:
 
 
 def _family(key: str) -> str:
-    """Tuned and dated releases of a model keep its sizes."""
-    return re.sub(r"(-(?:instruct|thinking|base|chat|it|2\d[01]\d))+$", "", key)
+    """Tuned, dated and FP8 releases of a model keep its sizes."""
+    return re.sub(r"(-(?:instruct|thinking|base|chat|it|fp8|bf16|2\d[01]\d))+$", "", key)
 
 
 def _download(repository: str) -> Path:

@@ -11,15 +11,15 @@ from typing import Any
 from megatron_memfix.rules.errors import InputError
 from megatron_memfix.tools.job import flags as megatron_flags
 from megatron_memfix.tools.job import model_config, other_trainers, sources
-from megatron_memfix.tools.job.flags import LARGEST_SIZE, Flags
+from megatron_memfix.tools.job.flags import Flags
 from megatron_memfix.tools.job.job import Job
-from megatron_memfix.tools.job.launch import USUAL_GPUS_PER_NODE, Launch, Word, ask_for, holes, readable
-from megatron_memfix.tools.job.releases import Version
+from megatron_memfix.tools.job.launch import USUAL_GPUS_PER_NODE, Launch, Word, ask_for, cause_of, readable
+from megatron_memfix.tools.job.ranges import LARGEST_SIZE, MOST_GPUS
+from megatron_memfix.tools.job.releases import NEWEST, Version
 
 DEFAULT_GPU_GIB = 79.6  # what an "80 GB" A100, H100 or H800 reports
 DEFAULT_HOST_GIB = 1024.0
 DEFAULT_VIDEO_SHARE = 0.9
-MOST_GPUS = 65536
 _PARALLEL_KINDS = ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor")
 
 
@@ -51,15 +51,24 @@ def _within(kind: type, least: float, most: float) -> Callable[[str], Any]:
 
 def read(args: argparse.Namespace) -> Job:
     """The job that the parsed options describe. Raises InputError if it cannot be read."""
-    launch, folder = sources.read_launch(args.source, dict(os.environ), args.gpus)
-    for repair in launch.repairs:
-        print(f"memfix: {repair}", file=sys.stderr)
+    launch = None
+    try:
+        launch = sources.read_launch(args.source, dict(os.environ), args.gpus)
+        for repair in launch.repairs:
+            print(f"memfix: {repair}", file=sys.stderr)
+        return job_of(launch, args)
+    except InputError as error:
+        is_megatron = launch is None or launch.trainer == "megatron"
+        raise InputError(f"{error} {sources.exact_way(args.source) * is_megatron}".rstrip()) from None
+
+
+def job_of(launch: Launch, args: argparse.Namespace) -> Job:
     version: Version | None = getattr(args, "swift_version", None)
     if launch.trainer == "megatron":
-        parsed = megatron_flags.parse(_with_length(launch.words, args.max_length))
+        parsed = megatron_flags.parse(_with_length(launch.words, args.max_length), version or NEWEST)
     else:
         parsed = other_trainers.parse(launch, args.max_length)
-    name, config = _model(args.model_config, parsed, launch, folder)
+    name, config = _model(args.model_config, parsed, launch)
     _carry_over(parsed, config)
     gpus, gpus_per_node = _cluster(launch, parsed, args.gpus)
     sees = "vision_config" in model_config.text_config(config) and not parsed.values.get("language_model_only")
@@ -70,7 +79,7 @@ def read(args: argparse.Namespace) -> Job:
         trainer=launch.trainer,
         command=launch.command,
         flags=parsed.values,
-        env={key: value for key, value in launch.env.items() if not holes(value)},
+        env={key: value for key, value in launch.env.items() if not cause_of(value)},
         model_name=name,
         config=config,
         gpus=gpus,
@@ -98,14 +107,14 @@ def _with_length(words: list[Word], length: int | None) -> list[Word]:
     return kept
 
 
-def _model(file: Path | None, parsed: Flags, launch: Launch, folder: Path) -> tuple[str, dict[str, Any]]:
+def _model(file: Path | None, parsed: Flags, launch: Launch) -> tuple[str, dict[str, Any]]:
     names = [name for name in ("model", "mcore_model") if parsed.values.get(name)]
     if file is not None:
         return (file.resolve().parent.name if file.name == "config.json" else file.stem), model_config.load(file)
     if not names:
         raise InputError("the job names no model. Add --model to its flags, or pass --model-config FILE.")
     written = next((parsed.written[key] for key in (names[0], "load") if key in parsed.written), Word(""))
-    name, config = model_config.find(Word(parsed.values[names[0]], written.line), launch.env, folder)
+    name, config = model_config.find(Word(parsed.values[names[0]], written.line), launch.env, launch.folders)
     return readable(name), config
 
 
@@ -141,13 +150,15 @@ def _cluster(launch: Launch, parsed: Flags, gpus: int | None) -> tuple[int, int]
         fewest = min(pp * math.lcm(tp * cp, ep * etp), MOST_GPUS)
         return fewest, min(fewest, USUAL_GPUS_PER_NODE)
     per_node = _count(launch.gpus_per_node, "NPROC_PER_NODE")
-    return per_node * _count(launch.nodes, "NNODES"), per_node
+    if (total := per_node * _count(launch.nodes, "NNODES")) > MOST_GPUS:
+        raise InputError(f"NNODES x NPROC_PER_NODE is {total:,}, and plans stop at {MOST_GPUS:,} GPUs. Correct them.")
+    return total, per_node
 
 
 def _count(word: Word | None, name: str) -> int:
     if word is None:
         return 1
-    if holes(word.text):
+    if cause_of(word.text):
         raise ask_for(word, name, "pass --gpus N")
     if not (word.text.isdecimal() and len(word.text) < 6 and 1 <= int(word.text) <= MOST_GPUS):
         raise InputError(f"{word.place}{name} is {word.text[:80]!r}, not a count. Correct it, or pass --gpus N.")

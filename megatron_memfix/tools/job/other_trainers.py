@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron_memfix.rules.errors import InputError
 from megatron_memfix.tools.job.files import read_text
 from megatron_memfix.tools.job.flags import Flags, convert, group
-from megatron_memfix.tools.job.launch import Launch, Word, ask_for, holes, readable
+from megatron_memfix.tools.job.launch import Launch, Word, ask_for, cause_of, readable
 
 # The trainer's name for a setting: (ours, type).
 _SETTINGS = {
@@ -18,7 +18,6 @@ _SETTINGS = {
     "lora_rank": ("lora_rank", "int"),
     "use_llm_lora": ("use_llm_lora", "int"),
     "quantization_bit": ("quantization_bit", "int"),
-    "force_image_size": ("force_image_size", "int"),
     "finetuning_type": ("finetuning_type", "str"),
     "deepspeed": ("deepspeed", "str"),
     "disable_gradient_checkpointing": ("disable_gradient_checkpointing", "bool"),
@@ -52,7 +51,7 @@ def parse(launch: Launch, length: int | None) -> Flags:
             word = words[0] if words else Word("true" if kind == "bool" else "")
             if ours == "max_length" and length:
                 continue
-            if holes(word.text) and ours != "deepspeed":
+            if cause_of(word.text) and ours != "deepspeed":
                 raise ask_for(word, name.text)
             flags.values[ours], flags.written[ours] = convert(name, kind, word.text), name
             if ours in ("max_length", "micro_batch_size", "lora_rank"):
@@ -68,7 +67,7 @@ def _zero_stage(setting: str) -> int:
         try:
             config = json.loads(setting if setting.startswith("{") else read_text(Path(setting)))
             return ("0", "1", "2", "3").index(str(config.get("zero_optimization", {}).get("stage", 0)))
-        except (ValueError, AttributeError):
+        except (ValueError, AttributeError, RecursionError):
             raise InputError(f"{setting[:80]} is not a DeepSpeed config with a ZeRO stage from 0 to 3.") from None
     if named := re.search(r"(?:z|zero|stage)[-_]?([0-3])", Path(setting).name.lower()):
         return int(named[1])

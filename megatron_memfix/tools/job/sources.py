@@ -1,42 +1,58 @@
 """Finds the training command in what the user gave: a script, a settings file or bare flags."""
 
 import os
+import shlex
 from pathlib import Path
 
 from megatron_memfix.rules.errors import InputError
-from megatron_memfix.tools.job.files import SETTINGS_SUFFIXES, read_settings
-from megatron_memfix.tools.job.launch import Launch, Word, ask_for, holes
+from megatron_memfix.tools.job.files import SETTINGS_SUFFIXES, read_settings, read_text
+from megatron_memfix.tools.job.launch import Launch, Word, ask_for, cause_of, is_hole
 
 MEGATRON_COMMANDS = ("sft", "pt", "rlhf")
 
 
-def read_launch(source: list[str], env: dict[str, str], gpus: int | None) -> tuple[Launch, Path]:
-    """The launch, and the folder that its relative paths may start from."""
+def exact_way(source: list[str]) -> str:
+    """For a script, how to have the user's own shell read it. Empty for any other source."""
+    words = [word for word in source if word != "--"]
+    if not (words and _is_script(words[0]) and os.path.isfile(words[0])):
+        return ""
+    return f"For an exact plan, run `MEGATRON_MEMFIX=plan bash {shlex.join(words)}` where the job runs."
+
+
+def _is_script(first: str) -> bool:
+    names_flags = first in ("megatron", *MEGATRON_COMMANDS) or first.startswith("-")
+    return not (names_flags or first.lower().endswith(SETTINGS_SUFFIXES))
+
+
+def read_launch(source: list[str], env: dict[str, str], gpus: int | None) -> Launch:
     words = [Word(word) for word in source if word != "--"]
     if words and words[0].text == "megatron":
         words = words[1:]
     if not words:
         raise InputError("give a launch script, or the flags after `--`: memfix plan train.sh")
-    first, folder = words[0].text, Path()
+    first = words[0].text
+    if _is_script(first):
+        from megatron_memfix.tools.job.script import read_script  # the shell is needed only here
+
+        return completed(read_script(Path(first), words[1:], env, gpus, exact_way(source)))
     if first in MEGATRON_COMMANDS:
-        launch = Launch("megatron", first, words[1:], env)
-    elif first.startswith("-") or first.lower().endswith(SETTINGS_SUFFIXES):
-        launch = Launch("megatron", "sft", words, env)
-    else:
-        from megatron_memfix.tools.job.script import read_script  # the shell parser is needed only here
+        return completed(Launch("megatron", first, words[1:], env))
+    return completed(Launch("megatron", "sft", words, env))
 
-        launch, folder = read_script(Path(first), words[1:], env, gpus), Path(first).parent
-    _inline_settings(launch, folder)
+
+def completed(launch: Launch) -> Launch:
+    """With the flags of its settings file, and the counts that its environment gives."""
+    _inline_settings(launch)
     _count_gpus(launch)
-    return launch, folder
+    return launch
 
 
-def _inline_settings(launch: Launch, folder: Path) -> None:
-    """Flags override a file given first (swift 4), and a file given by `--config` overrides flags (swift 3.12)."""
+def _inline_settings(launch: Launch) -> None:
+    """Flags override a file given first (swift 4.1), and a file given by `--config` overrides flags (up to 4.0)."""
     words = launch.words
     if words and words[0].text.lower().endswith(SETTINGS_SUFFIXES) and not words[0].text.startswith("-"):
         overrides = words[1:]
-        settings = _settings(launch, words[0], folder)
+        settings = _settings(launch, words[0])
         if any(word.text == "--model_name_or_path" for word in settings) and launch.trainer == "megatron":
             launch.trainer = "llamafactory"
         if launch.trainer == "llamafactory":  # which takes its overrides as name=value
@@ -49,17 +65,24 @@ def _inline_settings(launch: Launch, folder: Path) -> None:
             if end > len(words):
                 raise InputError(f"{word.place}--config has no file. Give it one, or remove it.")
             path = Word(file, word.line) if equals else words[index + 1]
-            words = words[:index] + words[end:] + _settings(launch, path, folder)
+            words = words[:index] + words[end:] + _settings(launch, path)
             break
     launch.words = words
 
 
-def _settings(launch: Launch, file: Word, folder: Path) -> list[Word]:
-    places = [Path(file.text), folder / file.text, folder / Path(file.text).name]
-    path = next(filter(os.path.isfile, places), None)
-    if path is None and holes(file.text):
+def _settings(launch: Launch, file: Word) -> list[Word]:
+    places = [os.path.abspath(folder / file.text) for folder in launch.folders]
+    path = next((place for place in places if place in launch.written or os.path.isfile(place)), None)
+    if path is None and os.path.isfile(beside := launch.folders[-1] / Path(file.text).name):
+        path = str(beside)
+        message = f"{file.place}the settings file is not at the path given, so {beside} was read in its place."
+        launch.notes.append((message, "Check that it is the same file."))
+    if path is None and cause_of(file.text):
         raise ask_for(file, "the settings file")
-    words, env = read_settings(path or places[0], file.line)
+    text = launch.written[path] if path in launch.written else read_text(Path(path or file.text))
+    if unknown := next((line for line in text.split("\n") if is_hole(line.strip())), None):
+        raise ask_for(Word(unknown, file.line), "the settings file")
+    words, env = read_settings(Path(file.text), text, file.line)
     launch.env = env | launch.env
     return words
 
@@ -72,7 +95,7 @@ def _count_gpus(launch: Launch) -> None:
         launch.gpus_per_node = Word(env["NPROC_PER_NODE"])
     devices = env.get("CUDA_VISIBLE_DEVICES") or env.get("ASCEND_RT_VISIBLE_DEVICES")
     every_device = launch.gpus_per_node is not None and launch.gpus_per_node.text in ("auto", "gpu")
-    if devices and not holes(devices) and (every_device or launch.gpus_per_node is None):
+    if devices and not cause_of(devices) and (every_device or launch.gpus_per_node is None):
         # swift starts one process unless it is told a number; LLaMA-Factory starts one for each device.
         count = devices.count(",") + 1 if every_device or launch.trainer != "megatron" else 1
         launch.gpus_per_node = Word(str(count))

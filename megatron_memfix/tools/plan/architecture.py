@@ -1,5 +1,6 @@
 """A model's sizes, read from its config.json."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -7,6 +8,7 @@ from megatron_memfix.patches.vision import families
 from megatron_memfix.rules.errors import InputError
 from megatron_memfix.rules.sizing import AttentionShape
 from megatron_memfix.tools.job.model_config import text_config
+from megatron_memfix.tools.job.ranges import MOST_LAYERS
 
 KNOWN_TYPES = (
     *("llama", "mistral", "qwen2", "qwen3", "glm4", "glm_moe_dsa", "deepseek_v2", "deepseek_v3", "kimi"),
@@ -14,7 +16,6 @@ KNOWN_TYPES = (
 )
 # mcore-bridge builds these from layer classes of their own, which the budget treats as unknown.
 OWN_LAYER_TYPES = ("gemma4", "gemma4_unified", "glm4", "glm4v")
-MOST_LAYERS = 4096
 
 
 class Matrix(NamedTuple):
@@ -113,7 +114,9 @@ class _Config:
         for name in names:
             if value := self.values.get(name):
                 if type(value) is not int or not 0 < value < 2**31:
-                    raise InputError(f"the model's config has {name} = {str(value)[:40]}, not a size. Correct it.")
+                    raise InputError(
+                        f"the model's config has {name} = {json.dumps(value)[:40]}, not a size. Correct it."
+                    )
                 return value
         if default is None:
             raise InputError(f"the model's config has no {names[0]}. Pass a transformer's with --model-config FILE.")

@@ -2,9 +2,15 @@
 
 import argparse
 import re
+import shlex
+from dataclasses import replace
 
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.errors import InputError
 from megatron_memfix.tools import job as jobs
-from megatron_memfix.tools.job import Job
+from megatron_memfix.tools import terminal
+from megatron_memfix.tools.job import Job, options
+from megatron_memfix.tools.job.launch import Launch
 from megatron_memfix.tools.job.releases import Version, parse_version
 from megatron_memfix.tools.plan import (
     architecture,
@@ -31,6 +37,27 @@ def _version(text: str) -> Version:
 
 def run(args: argparse.Namespace) -> int:
     return screen.show(plan(jobs.read(args)), args.json)
+
+
+def run_in_place(launch: Launch, given: str) -> int:
+    """For a `megatron` command under MEGATRON_MEMFIX=plan. This command's options may follow that word."""
+    from megatron_memfix.tools.job import this_machine
+
+    parser = argparse.ArgumentParser(prog=f"{settings.SWITCH}={settings.PLAN}")
+    add_arguments(parser)
+
+    def run() -> int:
+        try:
+            args = parser.parse_args(shlex.split(given))
+        except ValueError as error:
+            raise InputError(f"its options cannot be read: {error}.") from None
+        if args.source:
+            raise InputError(f"{args.source[0]!r} is not an option. The job's flags go on its own command line.")
+        this_machine.fill_in(launch, args)
+        job = replace(options.job_of(launch, args), core_version=this_machine.installed("megatron-core"))
+        return screen.show(plan(job), args.json)
+
+    return terminal.run(parser.prog, run)
 
 
 def plan(job: Job) -> Result:

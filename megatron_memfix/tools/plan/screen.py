@@ -8,6 +8,7 @@ from rich.text import Text
 
 from megatron_memfix.tools.plan import overhead
 from megatron_memfix.tools.plan.result import TERMS, Memory, Result
+from megatron_memfix.tools.terminal import plain
 
 BAR_CELLS = 14
 SMALLEST_SHOWN_GIB = 0.05
@@ -32,8 +33,8 @@ def show(result: Result, as_json: bool) -> int:
     if result.suggestions:
         console.print(Text("\nSuggestions, cheapest change first", "bold"))
     for suggestion in result.suggestions:
-        console.print(Text(f"{suggestion.reserved_gib:6.1f} GiB  {_plain(suggestion.note)}"))
-        console.print(Text(" " * 12 + _plain(suggestion.flags), "cyan"), soft_wrap=True)  # one line, to paste
+        console.print(Text(f"{suggestion.reserved_gib:6.1f} GiB  {plain(suggestion.note)}"))
+        console.print(Text(" " * 12 + plain(suggestion.flags), "cyan"), soft_wrap=True)  # one line, to paste
     return result.exit_status
 
 
@@ -45,16 +46,11 @@ def verdict(result: Result, memory: Memory) -> str:
     return "tight" if overhead.is_tight(result.job, memory.needed_gib) else "fits"
 
 
-def _plain(text: str) -> str:
-    """A script's own text must not steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def _heading(result: Result) -> Text:
     job = result.job
     details = [f"{job.length:,} tokens", f"{job.gpus:,} x {job.gpu_gib:g} GiB"]
     details += [f"skew {job.skew:g}"] * (job.skew != 1) + [f"{job.video_share:.0%} video"] * bool(job.video_share)
-    heading = Text.assemble((_plain(job.model_name), "bold"), ", " + ", ".join(details) + "\n")
+    heading = Text.assemble((plain(job.model_name), "bold"), ", " + ", ".join(details) + "\n")
     sides = [("Stock", result.stock), ("With memfix", result.memfix)]
     for label, memory in sides if job.trainer == "megatron" else [("This job", result.stock)]:
         word = verdict(result, memory)
@@ -105,6 +101,6 @@ def _findings(result: Result) -> Table:
     table.add_column("\nFindings", no_wrap=True)
     table.add_column(overflow="fold")
     for finding in result.findings:
-        text = Text.assemble(_plain(finding.message), " ", (_plain(finding.fix), "cyan"))
+        text = Text.assemble(plain(finding.message), " ", (plain(finding.fix), "cyan"))
         table.add_row(Text(finding.severity, STYLES[finding.severity]), text)
     return table

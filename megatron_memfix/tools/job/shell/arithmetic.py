@@ -1,20 +1,22 @@
-"""Bash's integer arithmetic. The grammar's own tree gets some precedences wrong, so this reads the text."""
+"""Bash's integer arithmetic."""
 
 import operator
 import re
 from collections.abc import Callable
 
-from megatron_memfix.tools.job.launch import hole, holes
+from megatron_memfix.tools.job.launch import HOLE, cause_of
 
 LARGEST = 2**63 - 1
-_TOKEN = re.compile(r"\w+|\*\*|\+\+|--|<<|>>|&&|\|\||[-+*/%<>=!]=|\S")
+NOT_FOLLOWED = "is not whole-number arithmetic that memfix follows"
+ASSIGNED = re.compile(r"\b(\w+)(?:\[[^][]*\])?\s*(?:(?:<<|>>|[-+*/%&|^])?=(?!=)|\+\+|--)|(?:\+\+|--)\s*(\w+)")
+_TOKEN = re.compile(rf"(?:[\w#]|{HOLE.pattern})+|\*\*|\+\+|--|<<|>>|&&|\|\||[-+*/%<>=!]=|\S")
 
 
 class Unknown(Exception):
     """The result depends on a value that only the platform knows."""
 
     def __init__(self, text: str) -> None:
-        self.hole = hole(holes(text)[0])
+        self.cause = cause_of(text)
 
 
 def _divide(left: int, right: int) -> int:
@@ -51,10 +53,8 @@ Thunk = Callable[[], int]
 class Arithmetic:
     """Raises Unknown, or ArithmeticError with the rest of a sentence that starts with the expression."""
 
-    def __init__(self, text: str, read: Callable[[str], int], write: Callable[[str, str], None]) -> None:
-        if holes(text):
-            raise Unknown(text)
-        self._tokens = ["", *reversed(_TOKEN.findall(text))]
+    def __init__(self, text: str, read: Callable[[str, int], int], write: Callable[[str, int], None]) -> None:
+        self._tokens = ["", *reversed([token[0] for token in _TOKEN.finditer(text)])]
         self._read, self._write = read, write
 
     def value(self) -> int:
@@ -69,14 +69,14 @@ class Arithmetic:
 
     def _expect(self, symbol: str) -> None:
         if self._tokens[-1] != symbol:
-            raise ArithmeticError("is not whole-number arithmetic")
+            raise ArithmeticError(NOT_FOLLOWED)
         self._take(symbol or " ")
 
     def _expression(self) -> Thunk:
         """Parsing gives functions, so that the side of `?:` that is not taken is never evaluated."""
         if self._tokens[-1].isidentifier() and self._tokens[-2] in ("=", "+=", "-=", "*=", "/=", "%="):
             name, symbol, right = self._tokens.pop(), self._tokens.pop()[:-1], self._expression()
-            result = _combine(symbol, lambda: self._read(name), right) if symbol else right
+            result = _combine(symbol, lambda: self._read(name, 0), right) if symbol else right
             return lambda: self._assign(name, result)
         condition = self._binary(0)
         if not self._take("?"):
@@ -104,18 +104,17 @@ class Arithmetic:
         before = self._take("++", "--")
         token = self._tokens.pop() if self._tokens[-1] else ""
         if not token.isidentifier():
-            number = _number(token)
-            return lambda: number
+            return lambda: _number(token)
+        if self._take("["):
+            position = self._expression()
+            self._expect("]")
+            return lambda: self._read(token, position())
         if not (step := {"++": 1, "--": -1}.get(before or self._take("++", "--"))):
-            return lambda: self._read(token)
-        return lambda: self._assign(token, lambda: self._read(token) + step) - (0 if before else step)
+            return lambda: self._read(token, 0)
+        return lambda: self._assign(token, lambda: self._read(token, 0) + step) - (0 if before else step)
 
     def _assign(self, name: str, result: Thunk) -> int:
-        try:
-            self._write(name, str(value := result()))
-        except Unknown as unknown:
-            self._write(name, unknown.hole)
-            raise
+        self._write(name, value := result())
         return value
 
 
@@ -129,10 +128,13 @@ def _combine(symbol: str, left: Thunk, right: Thunk) -> Thunk:
 
 
 def _number(token: str) -> int:
+    if cause_of(token):
+        raise Unknown(token)
+    base, _, digits = token[:80].rpartition("#")
     try:
-        return _checked(int(token[:80], 16 if token[:2] == "0x" else 8 if token[:1] == "0" else 10))
+        return _checked(int(digits, int(base) if base else 16 if token[:2] == "0x" else 8 if token[:1] == "0" else 10))
     except ValueError:
-        raise ArithmeticError("is not whole-number arithmetic") from None
+        raise ArithmeticError(NOT_FOLLOWED) from None
 
 
 def _checked(value: int) -> int:

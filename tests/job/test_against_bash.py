@@ -1,0 +1,38 @@
+"""The reader gives the arguments that real bash passes, or says that it cannot."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.job import generated, real_bash
+
+FILES = {
+    ".env": "# lengths\nL=65536\n",
+    "twin.sh": "L=1024\n",
+    "inner.sh": f"{generated.JOB} --max_length ${{L:-2048}}\n",
+    "extra.txt": "--max_length 65536\n",
+    "configs/long.sh": "L=65536\n",
+    "configs/twin.sh": "L=65536\n",
+    "configs/inner.sh": f"{generated.JOB} --max_length 4096\n",
+}
+_, *_ENTRIES = Path(__file__).with_name("corpus.txt").read_text().replace("JOB", generated.JOB).split("\n=== ")
+CORPUS = dict(entry.split("\n", 1) for entry in _ENTRIES)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return real_bash.install_stubs(tmp_path / "stubs")
+
+
+@pytest.mark.parametrize("title", CORPUS)
+def test_corpus(title, path):
+    name, _, arguments = title.partition(" | ")
+    found = real_bash.compare(CORPUS[title] + "\n", arguments.split(), path, FILES)
+    assert found == ("told" if name.endswith("?") else "exact")
+
+
+@pytest.mark.parametrize(("unfollowed", "least_exact"), [(0, 1), (0.02, 0.85), (0.3, 0.1)])
+def test_generated_scripts(unfollowed, least_exact, path):
+    found = {seed: real_bash.compare(generated.script(seed, unfollowed), [], path) for seed in range(60)}
+    assert {seed: each for seed, each in found.items() if each not in ("exact", "told")} == {}
+    assert list(found.values()).count("exact") >= least_exact * len(found)
