@@ -4,6 +4,8 @@ The runtime, the planner, the tracer and the table in docs/supported.md all read
 configuration and classes alone, never on its data, so all ranks decide alike.
 """
 
+import itertools
+import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -18,6 +20,7 @@ _LOSS, _SORT, _MOE_TILES, _MOE_OFFLOAD = "cross_entropy", "unpermute", "moe_tile
 _OFFLOADS = _MOE_OFFLOAD, "checkpoint_offload"
 _TOKEN_TILES = "mlp_tiles", "attention_tiles"
 _LAYERS = "recompute", *_TOKEN_TILES
+_CACHE = "attention_cache"
 
 RULES: list[Rule] = []
 
@@ -36,19 +39,30 @@ def _naming_the_head(flag: str) -> Sign:
     return Sign("", flag, ["output_layer"], lambda names: "output_layer" in str(names), only_with=adapters)
 
 
+def _recomputing(*modules: str) -> Sign:
+    overlapped = Sign(flag="overlap_grad_reduce", only_with=_one_of("selective", flag="recompute_granularity"))
+    return Sign(
+        "",
+        "recompute_modules",
+        [modules[0]],
+        lambda names: not set(modules).isdisjoint(re.findall(r"\w+", str(names))),
+        only_with=overlapped,
+    )
+
+
 # The whole job.
 CUDA_GRAPHS = _rule(
     "CUDA graphs",
-    ("dispatcher_leak", _LOSS, _SORT, _MOE_TILES, *_LAYERS, *_OFFLOADS, SEGMENTS),
+    ("dispatcher_leak", _LOSS, _SORT, _MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS, SEGMENTS),
     *(Sign("cuda_graph_impl", example="local"), Sign("enable_cuda_graph"), Sign("external_cuda_graph")),
 )
-FSDP = _rule("FSDP", (_LOSS, "vision", _MOE_TILES, *_LAYERS, _MOE_OFFLOAD), Sign(flag="use_megatron_fsdp"))
-_rule("FP8", (_MOE_TILES, *_LAYERS, *_OFFLOADS), Sign("fp8", "fp8_format", "e4m3"))
-_rule("FP4", (_MOE_TILES, *_LAYERS, *_OFFLOADS), Sign("fp4", "fp4_format", "e2m1"))
-_rule("per-module quantisation", (_MOE_TILES, *_LAYERS, *_OFFLOADS), Sign("quant_recipe"), Sign("use_kitchen"))
+FSDP = _rule("FSDP", (_LOSS, "vision", _MOE_TILES, *_LAYERS, _CACHE, _MOE_OFFLOAD), Sign(flag="use_megatron_fsdp"))
+_rule("FP8", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("fp8", "fp8_format", "e4m3"))
+_rule("FP4", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("fp4", "fp4_format", "e2m1"))
+_rule("per-module quantisation", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("quant_recipe"), Sign("use_kitchen"))
 _rule(
     "Megatron's own offload",
-    (_MOE_TILES, *_LAYERS, *_OFFLOADS),
+    (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS),
     Sign("cpu_offloading"),
     Sign("fine_grained_activation_offloading", since=(0, 16)),
     Sign("moe_paged_stash", since=(0, 18)),
@@ -62,12 +76,32 @@ _rule(
 )
 
 # Layers, MLPs and attention.
-OWN_PROCESS_GROUPS = _rule("process groups other than `parallel_state`'s", _LAYERS)
+OWN_PROCESS_GROUPS = _rule("process groups other than `parallel_state`'s", (*_LAYERS, _CACHE))
+_rule(
+    "CP groups that change with the sample",
+    (*_LAYERS, _CACHE),
+    Sign("hybrid_context_parallel", since=(0, 16)),
+    Sign("dynamic_context_parallel", since=(0, 21)),
+)
+# A checkpoint's own backward hands its weights' gradients to DDP, in another order than on a rank that is short.
+CHECKPOINTS_IN_LAYER = _rule(
+    "overlapped gradient reduction beside selective recompute of weights",
+    ("recompute",),
+    _recomputing("mlp", "moe", "layernorm", "shared_experts", "mla_up_proj"),
+    fix="use --recompute_modules core_attn, or full recompute",
+)
+CHECKPOINTS_IN_ATTENTION = _rule(
+    "overlapped gradient reduction beside selective recompute inside attention",
+    ("attention_tiles",),
+    _recomputing("mla_up_proj"),
+    fix="use --recompute_modules core_attn, or full recompute",
+)
 HOOKED_MODULE = _rule("a forward hook, which would see no graph", _LAYERS)
 TRAINED_ARGUMENT = _rule("another input that needs a gradient", ("recompute", "attention_tiles"))
 UNKNOWN_LAYER = _rule("a layer of an unknown class", ("recompute",))
 UNKNOWN_MLP = _rule("an MLP of an unknown class", ("mlp_tiles",))
-UNKNOWN_ATTENTION = _rule("an unknown kind of attention", ("attention_tiles",))
+UNKNOWN_ATTENTION = _rule("an unknown kind of attention", ("attention_tiles", _CACHE))
+UNSIZED_LAYER = _rule("a layer whose need for memory is unknown", (_CACHE,))
 _rule(
     "load balancing over the global batch, whose collective would come at other times on other ranks",
     ("recompute",),
@@ -89,6 +123,11 @@ PER_HEAD_STATE = _rule(
     Sign("log_max_attention_logit", since=(0, 16)),
 )
 _rule("attention dropout", ("attention_tiles",), Sign("attention_dropout", example=0.1))
+_rule(
+    "learnt attention sinks, whose gradient comes from inside the core",
+    (_CACHE,),
+    _one_of("learnable", option="softmax_type"),
+)
 
 # Layer inputs.
 _rule("layer inputs that are split between ranks", ("checkpoint_offload",), Sign("distribute_saved_activations"))
@@ -195,7 +234,16 @@ OTHER_ALLOCATOR = _rule("an allocator or a driver that lacks them", (SEGMENTS,))
 
 def in_config(patch: str, config: object) -> list[Cause]:
     """The rules for this patch or feature that Megatron's config turns on. An option that a release lacks is off."""
-    return [rule.found(sign.option) for rule, sign in _options(patch) if sign.holds(getattr(config, sign.option, None))]
+    options = _options(patch)
+    # A running job asks several times per layer, so the rules are applied again only if a value has changed.
+    values = tuple(map(getattr, itertools.repeat(config), options.names, itertools.repeat(None)))
+    if values != options.values:
+        pairs = zip(options.signs, values, strict=True)
+        options.values, options.causes = (
+            values,
+            [rule.found(sign.option) for (rule, sign), value in pairs if sign.holds(value)],
+        )
+    return options.causes
 
 
 def in_flags(read: Read) -> Iterator[Cause]:
@@ -209,6 +257,14 @@ def reason(patch: str, cause: Cause) -> str:
     return f"{f'{patch} are ' if patch in FEATURES else ''}left to stock with {cause}"
 
 
-@cache
-def _options(patch: str) -> list[tuple[Rule, Sign]]:
-    return [(rule, sign) for rule in RULES if patch in rule.patches for sign in rule.signs if sign.option]
+class _Options:
+    """The options that can stop a patch, with their latest values and what those turn on."""
+
+    def __init__(self, patch: str) -> None:
+        self.signs = [(rule, sign) for rule in RULES if patch in rule.patches for sign in rule.signs if sign.option]
+        self.names = [sign.option for _, sign in self.signs]
+        self.values: tuple | None = None
+        self.causes: list[Cause] = []
+
+
+_options = cache(_Options)
