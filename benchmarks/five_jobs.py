@@ -35,7 +35,9 @@ def read_example(name: str) -> Job:
 
 
 def with_suggestion(job: Job, suggestion: Suggestion) -> Job:
-    return job.with_flags(flags.parse([Word(text) for text in shlex.split(suggestion.flags)]).values)
+    return replace(job, gpus=suggestion.gpus).with_flags(
+        flags.parse([Word(text) for text in shlex.split(suggestion.flags)]).values
+    )
 
 
 def main() -> None:
@@ -43,7 +45,7 @@ def main() -> None:
     for name in JOBS:
         job = read_example(name)
         if job.trainer == "megatron":
-            suggestion = next(iter(plan(job).suggestions), Suggestion("", 0, "none"))
+            suggestion = next(iter(plan(job).suggestions), Suggestion("", 0, job.gpus, 0, "none"))
             job = replace(with_suggestion(job, suggestion), swift_version=None)  # the installed swift is traced
             traced = trace.worst_rank(job, architecture.read(job.config), trace.run_side(job, patched=True))
             sizes = " | ".join(f"{gib:.1f}" for gib in (plan(job).memfix.peak_gib, traced.peak_gib, traced.needed_gib))

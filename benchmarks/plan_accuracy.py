@@ -14,7 +14,7 @@ from pathlib import Path
 
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools import job as jobs
-from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.job import Job, media
 from megatron_memfix.tools.job.flags import to_words
 from megatron_memfix.tools.job.releases import parse_version
 from megatron_memfix.tools.plan import architecture, memory
@@ -68,6 +68,8 @@ def published_errors() -> list[tuple[str, float, float]]:
         job = read_job(["--gpus", str(run["gpus"]), "--", "--model", Path(run["config"]).stem, *to_words(run["flags"])])
         card_gib = CARD_GIB.get(run.get("gpu"), job.gpu_gib)
         job = replace(job, env=run["env"], gpu_gib=card_gib, swift_version=parse_version(run["swift_version"]))
+        if job.video_share:  # as a plan of the run's script would take it
+            job = replace(job, video_share=media.share(job.config, job.flags, job.env, job.length, ()).value)
         planned = memory.estimate(job, architecture.read(job.config), patched=False)
         rows.append((run["id"], run["reported_gib"], planned.reserved_gib))
     return rows

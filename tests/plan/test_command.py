@@ -10,7 +10,7 @@ import pytest
 from benchmarks.plan_accuracy import FULL, published_errors
 from megatron_memfix.tools import cli
 from megatron_memfix.tools.cli import main
-from megatron_memfix.tools.plan import architecture, memory, search
+from megatron_memfix.tools.plan import architecture, memory, reach
 from megatron_memfix.tools.plan.command import plan
 from tests.job.helpers import EXAMPLES, read, write
 
@@ -32,7 +32,7 @@ def test_json_follows_the_contract(capsys):
         assert sum(side["terms"].values()) == pytest.approx(side["peak_gib"], abs=0.01)
         assert side["reserved_gib"] > side["peak_gib"] and side["fits"] is False
     assert {tuple(finding) for finding in result["findings"]} == {("severity", "message", "fix")}
-    assert {tuple(suggestion) for suggestion in result["suggestions"]} == {("flags", "reserved_gib")}
+    assert {tuple(suggestion) for suggestion in result["suggestions"]} == {("flags", "reserved_gib", "gpus")}
 
 
 def test_exit_status(capsys):
@@ -86,7 +86,6 @@ def test_findings(flags, severity, text):
 
 
 def test_what_is_not_modelled_is_said():
-    assert "rlhf` is not modelled" in str(plan(read(write(f"megatron rlhf {DENSE}"))).findings)
     config = read("--", *DENSE.split()).config | {"model_type": "novel"}
     job = read("--model-config", write(json.dumps(config), "novel.json"), "--", *DENSE.split())
     assert "architecture novel is unknown" in str(plan(job).findings)
@@ -102,8 +101,8 @@ def test_weights_of_qwen3_30b(ep, gib):
 def test_the_longest_length_fits_and_no_longer_one(patched):
     job = read("--gpus", 8, "--", *f"{MOE} 1024".split())
     model = architecture.read(job.config)
-    longest = search.longest_length(job, model, patched)
-    lengths = longest, longest + search.LENGTH_STEP
+    longest = reach.longest_length(job, model, patched)
+    lengths = longest, longest + reach.LENGTH_STEP
     assert [memory.estimate(job.with_length(length), model, patched).fits for length in lengths] == [True, False]
 
 

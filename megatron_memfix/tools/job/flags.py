@@ -23,7 +23,7 @@ AFFECTS_MEMORY = frozenset(
     accumulate_allreduce_grads_in_fp32 attention_backend torch_dtype pipeline_model_parallel_layout
     account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split vit_gradient_checkpointing
     moe_permute_fusion megatron_extra_kwargs data_parallel_sharding_strategy ignore_args_error streaming
-    use_vllm sleep_level offload_teacher_model reference_free calculate_KL""".split()  # noqa: SIM905
+    use_vllm sleep_level offload_teacher_model offload_model offload_optimizer rlhf_type log_entropy""".split()  # noqa: SIM905
 ).union(
     ranges.RANGES.keys() - {"ddp_timeout", "distributed_timeout_minutes", "split_dataset_ratio", "num_labels"},
     (sign.name for rule in support.RULES for sign in rule.signs),

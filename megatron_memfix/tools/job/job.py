@@ -9,7 +9,7 @@ from megatron_memfix.rules.settings import Settings
 from megatron_memfix.rules.settings import read as read_settings
 from megatron_memfix.tools.job.flags import Flags, to_words
 from megatron_memfix.tools.job.launch import Launch, readable
-from megatron_memfix.tools.job.releases import NEWEST, Version, known_flags
+from megatron_memfix.tools.job.releases import NEWEST, RENAMED, Version, known_flags
 
 ADAPTERS = "adapters", "ref_adapters", "mcore_adapter", "mcore_ref_adapter"
 
@@ -31,9 +31,13 @@ class Job:
     gpus_per_node: int
     gpu_gib: float
     host_gib: float  # of one node
-    length: int  # tokens in the longest sample or pack
+    length: int  # tokens in the longest sample or pack, with any completion that is generated for it
     skew: float = 1.0
     video_share: float = 0.0  # of `length`
+    video_source: str = ""  # what that was taken from, if it was not given
+    mean_length: int | None = None  # of the samples in an unpacked micro-batch. None plans each at `length`.
+    teacher_name: str = ""  # of a second model that the job loads
+    teacher_config: dict[str, Any] | None = None
     swift_version: Version | None = None  # None plans for the newest release
     core_version: Version | None = None  # of megatron-core, known only to a job that plans itself
     assumed: frozenset[str] = frozenset()  # the options above that nobody gave
@@ -48,6 +52,21 @@ class Job:
     def settings(self) -> Settings:
         """From the MEGATRON_MEMFIX variables that the job exports."""
         return read_settings(PATCH_NAMES, self.env)
+
+    @property
+    def samples(self) -> int:
+        """In one micro-batch. A pack's length already counts both answers of each pair."""
+        is_paired = self.flag("rlhf_type") in ("dpo", "rm") and self.command == "rlhf" and not self.flag("packing")
+        return self.flag("micro_batch_size") * (1 + is_paired)
+
+    @property
+    def sample_length(self) -> int:
+        return min(self.mean_length or self.length, self.length)
+
+    @property
+    def video_description(self) -> str:
+        share = "no" if not self.video_share else "under 1%" if self.video_share < 0.01 else f"{self.video_share:.0%}"
+        return f"{share} video" + f" ({self.video_source})" * bool(self.video_source)
 
     @property
     def nodes(self) -> int:
@@ -88,9 +107,14 @@ class Job:
         used = [known_flags()[name] for name in self.parsed.written]
         return any(flag.until < NEWEST for flag in used) and all(flag.since < version for flag in used)
 
+    def spelling(self, name: str) -> str:
+        """A flag's name in the release that this job was written for."""
+        old = next((old for old, new in RENAMED.items() if new == name), name)
+        return old if self.may_predate((4,)) and (self.swift_version or not self.flag("ignore_args_error")) else name
+
     def with_flags(self, changes: dict[str, Any]) -> "Job":
         return replace(self, flags=self.flags | changes)
 
     def with_length(self, length: int) -> "Job":
         names = ["max_length", "packing_length"] if "packing_length" in self.flags else ["max_length"]
-        return replace(self.with_flags(dict.fromkeys(names, length)), length=length)
+        return replace(self.with_flags(dict.fromkeys(names, length)), length=length, mean_length=None)

@@ -1,16 +1,18 @@
 """The command-line options that `memfix plan` and `memfix trace` share, and the job that they describe."""
 
 import argparse
+import contextlib
 import math
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megatron_memfix.rules.errors import InputError
 from megatron_memfix.tools.job import flags as megatron_flags
-from megatron_memfix.tools.job import model_config, other_trainers, sources
+from megatron_memfix.tools.job import media, model_config, other_trainers, sources
 from megatron_memfix.tools.job.flags import Flags
 from megatron_memfix.tools.job.job import Job
 from megatron_memfix.tools.job.launch import USUAL_GPUS_PER_NODE, Launch, Word, ask_for, cause_of, readable
@@ -19,24 +21,28 @@ from megatron_memfix.tools.job.releases import NEWEST, Version
 
 DEFAULT_GPU_GIB = 79.6  # what an "80 GB" A100, H100 or H800 reports
 DEFAULT_HOST_GIB = 1024.0
-DEFAULT_VIDEO_SHARE = 0.9
 _PARALLEL_KINDS = ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", nargs="*", metavar="SCRIPT | -- MEGATRON_FLAGS", help="a launch script or YAML file, or the flags")
-    add("--gpus", type=_within(int, 1, MOST_GPUS), metavar="N", help="GPUs in all (default: NNODES x NPROC_PER_NODE)")
-    add("--gpu-memory", type=_within(float, 0.001, 1e6), metavar="GIB", help=f"of a card (default: {DEFAULT_GPU_GIB})")
-    add("--host-memory", type=_within(float, 0.001, 1e6), metavar="GIB", help="of a node (default: 1024)")
+    add("--gpus", type=within(int, 1, MOST_GPUS), metavar="N", help="GPUs in all (default: NNODES x NPROC_PER_NODE)")
+    add("--gpu-memory", type=within(float, 0.001, 1e6), metavar="GIB", help=f"of a card (default: {DEFAULT_GPU_GIB})")
+    add("--host-memory", type=within(float, 0.001, 1e6), metavar="GIB", help="of a node (default: 1024)")
     add("--model-config", type=Path, metavar="FILE", help="the model's config.json (default: found by its name)")
-    add("--max-length", type=_within(int, 1, LARGEST_SIZE), metavar="N", help="replaces the job's max_length")
-    add("--skew", type=_within(float, 1, 1e6), metavar="K", help="the busiest expert rank's rows over the mean")
-    add("--video-share", type=_within(float, 0, 1), metavar="F", help="of a vision model's tokens (default: 0.9)")
+    add("--max-length", type=within(int, 1, LARGEST_SIZE), metavar="N", help="replaces the job's max_length")
+    add("--skew", type=within(float, 1, 1e6), metavar="K", help="the busiest expert rank's rows over the mean")
+    add(
+        "--video-share",
+        type=within(float, 0, 1),
+        metavar="F",
+        help="of a vision model's tokens (default: from the job)",
+    )
     add("--json", action="store_true", help="print JSON")
 
 
-def _within(kind: type, least: float, most: float) -> Callable[[str], Any]:
+def within(kind: type, least: float, most: float) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         try:
             if least <= (value := kind(text)) <= most:
@@ -74,8 +80,7 @@ def job_of(launch: Launch, args: argparse.Namespace) -> Job:
     sees = "vision_config" in model_config.text_config(config) and not parsed.values.get("language_model_only")
     if args.video_share and not sees:
         raise InputError(f"--video-share needs a vision tower, and {name} has none here. Leave it out.")
-    unknown = {"gpu_gib": args.gpu_memory, "host_gib": args.host_memory, "gpus": args.gpus or launch.gpus_per_node}
-    return Job(
+    job = Job(
         trainer=launch.trainer,
         command=launch.command,
         flags=parsed.values,
@@ -88,12 +93,51 @@ def job_of(launch: Launch, args: argparse.Namespace) -> Job:
         host_gib=args.host_memory or DEFAULT_HOST_GIB,
         length=_length(parsed, config),
         skew=args.skew or 1.0,
-        video_share=DEFAULT_VIDEO_SHARE * sees if args.video_share is None else args.video_share,
+        video_share=args.video_share or 0.0,
+        mean_length=getattr(args, "mean_length", None),
         swift_version=version,
-        assumed=frozenset(key for key, value in unknown.items() if value is None),
         parsed=parsed,
         launch=launch,
     )
+    given = {"gpu_gib": args.gpu_memory, "host_gib": args.host_memory, "gpus": args.gpus or launch.gpus_per_node}
+    if sees and args.video_share is None:
+        share = media.share(config, job.flags, job.env, _own_length(launch) or job.length, launch.folders)
+        job = replace(job, video_share=share.value, video_source=share.source)
+        given["video_share"] = not share.is_guess
+    if launch.trainer == "megatron":
+        job = _with_rlhf(job, launch) if launch.command == "rlhf" else job
+        is_one_sample = args.max_length and job.samples == 1 and job.length == args.max_length
+        is_packed = job.flag("packing") or (job.command == "pt" and job.flag("truncation_strategy") == "split")
+        given["mean_length"] = job.mean_length or is_packed or is_one_sample
+        if job.mean_length and job.flag("packing"):
+            raise InputError("--mean-length is for unpacked batches, and a pack is always full. Leave it out.")
+    return replace(job, assumed=frozenset(key for key, value in given.items() if not value))
+
+
+def _own_length(launch: Launch) -> int | None:
+    """As the job was written, before --max-length."""
+    lengths = [
+        values[0].text for name, values in megatron_flags.group(launch.words) if name.text == "max_length" and values
+    ]
+    return int(lengths[-1]) if lengths and lengths[-1].isdecimal() and len(lengths[-1]) < 11 else None
+
+
+def _with_rlhf(job: Job, launch: Launch) -> Job:
+    """`max_length` bounds only the prompt of a generated sample. A teacher is a second model."""
+    kind = job.flag("rlhf_type")
+    if kind == "grpo" or (kind == "gkd" and job.flag("use_vllm") and job.flag("lmbda")):
+        length = min(job.length + job.flag("max_completion_length"), job.flag("vllm_max_model_len") or LARGEST_SIZE)
+        job = replace(job, length=max(length, job.length) if kind == "gkd" and job.flag("lmbda") < 1 else length)
+    teacher = job.flag("teacher_model") if kind in ("grpo", "gkd") else None
+    if not teacher or (teacher == job.flag("model") and job.flag("tuner_type") == "lora"):  # Its adapter is put aside.
+        return job
+    job = replace(
+        job, teacher_name=readable(teacher), teacher_config=job.config if teacher == job.flag("model") else None
+    )
+    with contextlib.suppress(InputError):  # The plan then says that the teacher is left out.
+        config = job.teacher_config or model_config.find(Word(teacher), launch.env, launch.folders)[1]
+        job = replace(job, teacher_config=config)
+    return job
 
 
 def _with_length(words: list[Word], length: int | None) -> list[Word]:

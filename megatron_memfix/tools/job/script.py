@@ -113,6 +113,8 @@ class _Script:
     def _choose(self, shell: Interpreter) -> Launch:
         found = [(command, self._launch(command)) for command in shell.commands]
         if not (training := [(command, launch) for command, launch in found if _trains(command)]):
+            if shell.fault:
+                raise shell.fault
             trainers = {launch.trainer for _, launch in found}
             cause = "`swift sft` is not Megatron's trainer" if "swift" in trainers else "no training command was found"
             unread = "".join(f" {name} {taken}." for name, taken in list(shell.assumptions.items())[:1])

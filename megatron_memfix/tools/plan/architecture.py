@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from megatron_memfix.patches.vision import families
@@ -34,11 +35,21 @@ class Attention:
     normed: bool = False  # its queries and keys
 
 
+NO_ATTENTION = Attention((), AttentionShape("grouped", 1, 1, 1, 1))
+
+
 @dataclass(frozen=True)
 class Layer:
     attention: Attention
     mlp_width: int  # of the dense MLP, or of the shared experts
     is_moe: bool
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.attention, self.mlp_width, self.is_moe))
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,7 @@ class Architecture:
     expert_width: int
     tower: TowerShape | None
     audio_parameters: int
+    has_mamba: bool = False  # Each of its layers is then a mixer or an MLP alone, and its MLPs have no gate.
 
     @property
     def is_known(self) -> bool:
@@ -85,19 +97,36 @@ class Architecture:
     def has_own_moe_layer(self) -> bool:
         return self.model_type.startswith("gemma4")
 
+    @cached_property
+    def _shapes(self) -> set[AttentionShape]:
+        return {layer.attention.shape for layer in self.layers}
+
+    @property
+    def linear_key_heads(self) -> int:
+        return max(shape.key_heads * (shape.kind == "linear") for shape in self._shapes)
+
     @property
     def has_linear_attention(self) -> bool:
-        return any(layer.attention.shape.kind == "linear" for layer in self.layers)
+        return self.linear_key_heads > 0
+
+    @property
+    def has_sparse_attention(self) -> bool:
+        return any(shape.index_heads for shape in self._shapes)
+
+    @property
+    def largest_head(self) -> int:
+        return max(shape.key_size for shape in self._shapes)
 
     def mlp(self, width: int) -> tuple[Matrix, ...]:
         if not width:
             return ()
-        return Matrix("linear_fc1", self.hidden, 2 * width, "column"), Matrix("linear_fc2", width, self.hidden, "row")
+        inner = width if self.has_mamba else 2 * width
+        return Matrix("linear_fc1", self.hidden, inner, "column"), Matrix("linear_fc2", width, self.hidden, "row")
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         """Of the language model's matrices."""
-        expert = self.experts * (3 * self.expert_width + 1) * self.hidden
+        expert = self.experts * (self.hidden + sum(each.inputs * each.outputs for each in self.mlp(self.expert_width)))
         total = (1 if self.tied else 2) * self.vocabulary * self.hidden
         for layer in self.layers:
             matrices = *layer.attention.matrices, *self.mlp(layer.mlp_width)
@@ -133,14 +162,17 @@ def read(config: dict[str, Any]) -> Architecture:
     text = _Config(text_config(config))
     model_type = str(config.get("model_type") or text.values.get("model_type") or "unnamed")
     hidden, heads = text.size("hidden_size"), text.size("num_attention_heads")
-    count = text.size("num_hidden_layers")
+    blocks = _hybrid_blocks(text)
+    count = len(blocks) or text.size("num_hidden_layers")
     if count > MOST_LAYERS:
         raise InputError(f"the model's config has {count:,} layers, and plans stop at {MOST_LAYERS:,}. Correct it.")
     experts = text.size("num_experts", "n_routed_experts", "num_local_experts", default=0)
     dense_width = text.size("intermediate_size_mlp", "intermediate_size", default=0 if experts else None)
     expert_width = text.size("moe_intermediate_size", "intermediate_size") if experts else 0
     shared_width = text.size(
-        "shared_expert_intermediate_size", default=text.size("n_shared_experts", default=0) * expert_width
+        "shared_expert_intermediate_size",
+        "moe_shared_expert_intermediate_size",
+        default=text.size("n_shared_experts", default=0) * expert_width,
     )
     if model_type.startswith(("llama4", "gemma4")):  # each has a shared MLP that no key of its own names
         shared_width = text.size("intermediate_size")
@@ -148,22 +180,27 @@ def read(config: dict[str, Any]) -> Architecture:
     step = text.size("decoder_sparse_step", "interleave_moe_layer_step", default=1)
 
     def layer(index: int) -> Layer:
+        if blocks:
+            mixer = {"M": _mamba, "*": lambda text: _attention(text, model_type, index)}.get(blocks[index])
+            width = {"E": shared_width, "-": dense_width}.get(blocks[index], 0)
+            return Layer(mixer(text) if mixer else NO_ATTENTION, width, blocks[index] == "E" and bool(experts))
         is_moe = bool(experts) and index >= first_moe and (index + 1) % step == 0
         is_moe &= index not in text.items("mlp_only_layers")
         return Layer(_attention(text, model_type, index), shared_width if is_moe else dense_width, is_moe)
 
+    distinct: dict[Layer, Layer] = {}  # Equal layers are one object, so that counting them is quick.
     audio = text.part("audio_config")
     return Architecture(
         model_type=model_type,
         hidden=hidden,
         heads=heads,
         key_value_heads=text.size("num_key_value_heads", default=heads),
-        head_size=text.size("head_dim", default=hidden // heads),
+        head_size=text.size("head_dim", default=max(hidden // heads, 1)),
         dense_width=dense_width or expert_width,
         vocabulary=text.size("vocab_size"),
         tied=bool(text.values.get("tie_word_embeddings")),
         capped_logits=bool(text.values.get("final_logit_softcapping")),
-        layers=tuple(map(layer, range(count))),
+        layers=tuple(distinct.setdefault(each, each) for each in map(layer, range(count))),
         experts=experts,
         top_k=text.size("num_experts_per_tok", "top_k_experts", "experts_per_token") if experts else 0,
         expert_width=expert_width,
@@ -171,7 +208,25 @@ def read(config: dict[str, Any]) -> Architecture:
         audio_parameters=12 * audio.size("d_model", default=0) ** 2 * audio.size("encoder_layers", default=0)
         if audio
         else 0,
+        has_mamba=bool(blocks),
     )
+
+
+def _hybrid_blocks(text: _Config) -> str:
+    """Nemotron-H's layers in Megatron's letters: Mamba, attention, experts, and a dense MLP."""
+    letters = {"mamba": "M", "attention": "*", "moe": "E", "mlp": "-"}
+    listed = "".join(letters.get(str(kind), "?") for kind in text.items("layers_block_type"))
+    blocks = listed or str(text.values.get("hybrid_override_pattern") or "")
+    return blocks if "mamba_num_heads" in text.values and set(blocks) <= set(letters.values()) else ""
+
+
+def _mamba(text: _Config) -> Attention:
+    """Its groups' B and C stand where a gated delta net has its keys and queries."""
+    hidden, heads, size = text.size("hidden_size"), text.size("mamba_num_heads"), text.size("mamba_head_dim")
+    groups, state = text.size("n_groups", "mamba_num_groups"), text.size("ssm_state_size", "mamba_state_dim")
+    inward = Matrix("in_proj", hidden, 2 * (heads * size + groups * state) + heads, "column")
+    outward = Matrix("out_proj", heads * size, hidden, "row")
+    return Attention((inward, outward), AttentionShape("linear", heads, groups, state, size))
 
 
 def _attention(text: _Config, model_type: str, index: int) -> Attention:
@@ -208,7 +263,7 @@ def _attention(text: _Config, model_type: str, index: int) -> Attention:
         )
         return Attention(tuple(m for m in matrices if m.outputs), shape)
     is_global = kind == "full_attention"
-    size = text.size(*["global_head_dim"] * is_global, "head_dim", default=hidden // heads)
+    size = text.size(*["global_head_dim"] * is_global, "head_dim", default=max(hidden // heads, 1))
     groups = text.size(*["num_global_key_value_heads"] * is_global, "num_key_value_heads", default=heads)
     gated = model_type.startswith(("qwen3_next", "qwen3_5"))
     query, key_value = heads * size, 2 * groups * size

@@ -11,21 +11,30 @@ from megatron_memfix.tools import job as jobs
 from megatron_memfix.tools import terminal
 from megatron_memfix.tools.job import Job, options
 from megatron_memfix.tools.job.launch import Launch
+from megatron_memfix.tools.job.ranges import LARGEST_SIZE
 from megatron_memfix.tools.job.releases import Version, parse_version
 from megatron_memfix.tools.plan import (
     architecture,
     deepspeed,
     findings,
+    guesses,
     memory,
     outlook,
     screen,
     search,
+    unmodelled,
 )
 from megatron_memfix.tools.plan.result import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     jobs.add_options(parser)
+    parser.add_argument(
+        "--mean-length",
+        type=options.within(int, 1, LARGEST_SIZE),
+        metavar="N",
+        help="of the samples in an unpacked micro-batch (default: each is full)",
+    )
     parser.add_argument("--swift-version", type=_version, metavar="V", help="the job's ms-swift (default: the newest)")
 
 
@@ -66,10 +75,13 @@ def plan(job: Job) -> Result:
         return deepspeed.plan(job, model)
     stock, patched = (memory.estimate(job, model, patched) for patched in (False, True))
     found = findings.check(job, model)
-    can_start = all(finding.severity != "error" for finding in found)
-    if can_start:
-        found += [*outlook.pressures(job, model, stock, patched), *outlook.reach(job, model)]
-    suggestions = [] if can_start and search.fits_surely(job, patched) else search.suggest(job, model)
-    return Result(
-        job, "modelled", stock, patched, findings.in_order(found), [each for each in suggestions if each.flags]
-    )
+    result = Result(job, "modelled", stock, patched, found, unmodelled=unmodelled.check(job, model))
+    if result.can_start:
+        stock_guesses, memfix_guesses = (
+            guesses.check(job, model, stock, False),
+            guesses.check(job, model, patched, True),
+        )
+        found = [*stock_guesses, *memfix_guesses, *found, *outlook.check(job, model, stock, patched)]
+        result = replace(result, stock_guesses=stock_guesses, memfix_guesses=memfix_guesses)
+    suggestions = [] if result.can_start and search.fits_surely(job, patched) else search.suggest(job, model)
+    return replace(result, findings=findings.in_order(found), suggestions=suggestions)

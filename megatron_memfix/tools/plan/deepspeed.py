@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools.job import Job
-from megatron_memfix.tools.plan import overhead, search
+from megatron_memfix.tools.plan import overhead, search, unmodelled
 from megatron_memfix.tools.plan.architecture import Architecture
 from megatron_memfix.tools.plan.result import Finding, Memory, Result, Suggestion
 
@@ -23,7 +23,8 @@ MOST_GPUS = 4096
 def plan(job: Job, model: Architecture) -> Result:
     planned = estimate(job, model)
     suggestions = [] if search.fits_surely(job, planned) else _suggestions(job, model)
-    return Result(job, "modelled", planned, planned, list(_findings(job, model)), suggestions)
+    rough = [replace(each, fix="Take the figures as rough.") for each in unmodelled.in_model(job, model)]
+    return Result(job, "modelled", planned, planned, [*rough, *_findings(job, model)], suggestions, unmodelled=rough)
 
 
 def _weights(job: Job, model: Architecture) -> float:
@@ -91,8 +92,6 @@ def _findings(job: Job, model: Architecture) -> Iterator[Finding]:
         yield Finding(
             "warning", message, "Use --group_by_length True. InternVL3's own 2B script does, at 16,384 tokens."
         )
-    if not model.is_known:
-        yield Finding("warning", f"The architecture {model.model_type} is unknown.", "Take the figures as rough.")
     yield Finding(
         "info", f"{NAMES[job.trainer]} does not use Megatron, so the patches do not apply.", "Its sizes are rough."
     )
@@ -104,13 +103,13 @@ def _suggestions(job: Job, model: Architecture) -> list[Suggestion]:
         if length and search.fits_surely(job, planned := estimate(job.with_length(length), model)):
             grouping = "--group_by_length True " * (job.trainer == "internvl" and not job.flags.get("use_packed_ds"))
             flags = grouping + LENGTH_FLAGS[job.trainer].format(length)
-            found.append(Suggestion(flags, planned.reserved_gib, "shorter samples"))
+            found.append(Suggestion(flags, planned.reserved_gib, job.gpus, planned.needed_gib, "shorter samples"))
             break
     if fewest := _fewest_gpus(job, model):
         sharded = replace(job.with_flags({"zero_stage": 3}), gpus=max(fewest, job.gpus))
         planned = estimate(sharded, model)
         is_sure = search.fits_surely(job, planned)
         if is_sure or not found:
-            note = f"ZeRO stage 3 on {sharded.gpus} cards" + " (tight)" * (not is_sure)
-            found.append(Suggestion(ZERO_3[job.trainer], planned.reserved_gib, note))
+            note = "ZeRO stage 3" + " (tight)" * (not is_sure)
+            found.append(Suggestion(ZERO_3[job.trainer], planned.reserved_gib, sharded.gpus, planned.needed_gib, note))
     return found

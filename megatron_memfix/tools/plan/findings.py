@@ -1,16 +1,13 @@
 """What is wrong with a Megatron job apart from its size, each with its fix."""
 
-import difflib
-import re
 from collections.abc import Iterator
 
-from megatron_memfix.rules import settings
+from megatron_memfix.rules import settings, support
 from megatron_memfix.rules.signs import Cause
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.job import flags as megatron_flags
-from megatron_memfix.tools.job.releases import NEGATED, NEWEST, OLDEST, RENAMED, known_flags, show
-from megatron_memfix.tools.plan import layout, limits, loaders, memory, standing
+from megatron_memfix.tools.plan import as_written, layout, limits, loaders, memory, refusals, rlhf, standing, unmodelled
 from megatron_memfix.tools.plan.architecture import Architecture
 from megatron_memfix.tools.plan.layer_memory import REPADDED_PACKS, repads_packs
 from megatron_memfix.tools.plan.layout import OWN_ETP_SINCE, Layout
@@ -18,16 +15,15 @@ from megatron_memfix.tools.plan.result import Finding
 from megatron_memfix.tools.plan.state import HALF_GRADIENTS
 
 SEVERITIES = ("error", "warning", "info")
-READ_FROM_ENVIRONMENT = re.compile(
-    r"(PYTORCH|NCCL|NVTE|TORCH|CUDA|MEGATRON|FPS)_\w+|\w*(MAX|MIN)_(PIXELS|TOKEN_NUM)|NNODES|NODE_RANK|NPROC_PER_NODE"
-)
-HUGE_STEP_TOKENS = 2_000_000
+MOST_USEFUL_WORKERS = 32
+HUGE_STEP_TOKENS = 4_000_000
 LONGEST_USEFUL_TIMEOUT = 24 * 3600
 
 
 def check(job: Job, model: Architecture) -> list[Finding]:
-    found = [Finding("error", message, fix) for message, fix in layout.faults(job, model)]
-    for rules in (_model, _flag_names, _idle_flags, _script, limits.check, _old_releases, _running):
+    found = [Finding("error", each.message, each.fix) for each in refusals.check(job, model)]
+    found += [*unmodelled.check(job, model), *as_written.check(job)]
+    for rules in (_patches, _idle_flags, _exports, limits.check, _old_releases, _running):
         found += rules(job, model)
     return in_order(found)
 
@@ -36,20 +32,14 @@ def in_order(found: list[Finding]) -> list[Finding]:
     return sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
-def _model(job: Job, model: Architecture) -> Iterator[Finding]:
-    if not model.is_known:
-        message = f"The architecture {model.model_type} is unknown, and is planned as a plain transformer."
-        yield Finding("warning", message, "Confirm with `memfix trace`.")
-    if job.command == "rlhf":
-        message = (
-            "`megatron rlhf` is not modelled: these figures lack its reference model, paired samples and rollouts."
-        )
-        yield Finding("warning", message, "Take them as a lower bound.")
-    if job.flag("pipeline_model_parallel_layout"):
-        yield Finding(
-            "warning", "A pipeline layout string is planned as an even split.", "Confirm with `memfix trace`."
-        )
-    yield from left_to_stock(standing.causes(job, model))
+def _patches(job: Job, model: Architecture) -> Iterator[Finding]:
+    causes, of_model = standing.causes(job, model), model.model_type
+    if own := [patch for patch in causes if any(cause.detail == of_model for cause in causes[patch])]:
+        message = f"Left to stock with the layers of {of_model}: {', '.join(own)}."
+        yield Finding("info", message, "No flag changes that.")
+    if job.flag("task_type") not in (None, "causal_lm"):  # Its head has few outputs, so nothing is lost.
+        causes = {patch: [c for c in causes[patch] if c.rule is not support.NEEDS_LOGITS] for patch in causes}
+    yield from left_to_stock({patch: [c for c in causes[patch] if c.detail != of_model] for patch in causes})
     if skipped := job.settings.skip:
         message = f"{settings.SKIP} leaves out {', '.join(sorted(skipped))}."
         yield Finding("info", message, "Unset it to save more.")
@@ -62,33 +52,6 @@ def left_to_stock(causes: dict[str, list[Cause]]) -> Iterator[Finding]:
         yield Finding(
             "info", f"Left to stock with {cause}: {patches}.", "Remove the cause, where you can, to save more."
         )
-
-
-def _flag_names(job: Job, model: Architecture) -> Iterator[Finding]:
-    table, parsed, ignored = known_flags(), job.parsed, job.flag("ignore_args_error")
-    successors = RENAMED | NEGATED
-    changes = []
-    for name in parsed.written:
-        if not table[name].exists_in(job.version):
-            earlier = [old for old, new in successors.items() if new == name and table[old].exists_in(job.version)]
-            other = successors.get(name) or next(iter(earlier), None)
-            changes.append(
-                f"--{name} is --{other}" + " (negated)" * (name in NEGATED) if other else f"--{name} is gone"
-            )
-    if changes:
-        # Without a version, the script may well run on the release that it was written for.
-        severity = "error" if job.swift_version and not ignored else "warning"
-        message = f"On ms-swift {show(job.version)}, {', '.join(changes)}."
-        yield Finding(severity, message, "Change them, or plan for your release with --swift-version.")  # type: ignore[arg-type]
-    if ignored and "train_type" in parsed.written and not table["train_type"].exists_in(job.version):
-        message = "With --ignore_args_error, swift 4.1 and later drop --train_type, and a LoRA job trains every weight."
-        yield Finding("warning", message, "Write --tuner_type.")
-    for name, word in parsed.unknown.items():
-        nearest = difflib.get_close_matches(name, [known for known in table if table[known].exists_in(job.version)], 1)
-        fix = f"Did you mean --{nearest[0]}?" if nearest else "Remove it."
-        yield Finding("warning", f"{word.place}ms-swift {show(OLDEST)} to {show(NEWEST)} have no --{name}.", fix)
-    for name, (first, last) in parsed.overridden.items():
-        yield Finding("warning", f"--{name} is given twice, as {first} and {last}. The last counts.", "Remove one.")
 
 
 def _idle_flags(job: Job, model: Architecture) -> Iterator[Finding]:
@@ -112,26 +75,8 @@ def _idle_flags(job: Job, model: Architecture) -> Iterator[Finding]:
             yield Finding("warning", f"{', '.join(names)}: no effect {when}.", "Remove that, or add what it needs.")
 
 
-def _script(job: Job, model: Architecture) -> Iterator[Finding]:
-    if (launch := job.launch) is None:
-        return
-    for name, word in launch.unexported.items():
-        if READ_FROM_ENVIRONMENT.fullmatch(name) and not (
-            launch.uses_torchrun and name.startswith(("NN", "NODE", "NPROC"))
-        ):
-            yield Finding(
-                "warning",
-                f"{word.place}{name} is never exported, so training does not see it.",
-                "Put `export` before it.",
-            )
-    yield from (Finding("info", message, fix) for message, fix in launch.notes)
-    if launch.guess:
-        yield Finding("warning", launch.guess, "Pass --gpus N for the real cluster.")
-    elif "gpus" in job.assumed:
-        yield Finding("info", f"The job gives no GPU count, so {job.gpus} are assumed.", "Pass --gpus N.")
-    for word in job.parsed.stray:
-        yield Finding("warning", f"{word.place}a variable that is not set here may hold further flags.", "Set it.")
-    for words in launch.exports:
+def _exports(job: Job, model: Architecture) -> Iterator[Finding]:
+    for words in job.launch.exports if job.launch else ():
         tested = [values for name, values in megatron_flags.group(words) if name.text == "test_convert_precision"]
         on = tested and all(megatron_flags.TRUTH.get(word.text.lower()) for word in tested[-1])
         if on and job.may_predate((3, 6)):
@@ -175,22 +120,34 @@ def _old_releases(job: Job, model: Architecture) -> Iterator[Finding]:
     ):
         message = "On swift 3 the frozen vision tower still keeps a graph."
         yield Finding("info", message, "--vit_gradient_checkpointing false ends that, and so does memfix.")
-    if HALF_GRADIENTS[0] <= job.version <= HALF_GRADIENTS[1]:
+    if HALF_GRADIENTS[0] <= job.version <= HALF_GRADIENTS[1] and job.flag("tuner_type") == "full":
         message = "Gradients take 2 bytes on swift 4.0.0 to 4.3.1, and 4 on other releases."
         yield Finding("info", message, "Plan again before you upgrade.")
 
 
 def _running(job: Job, model: Architecture) -> Iterator[Finding]:
-    if model.has_linear_attention:
+    splits_context = Layout.of(job).cp > 1 and (job.core_version or (0,)) < (0, 18)
+    if model.has_linear_attention and not model.has_mamba and (splits_context or job.may_predate((4,))):
         message = (
             "Linear attention is slow without flash-linear-attention, "
             "and its context parallelism needs megatron-core 0.18."
         )
-        severity = "warning" if Layout.of(job).cp > 1 else "info"
+        severity = "warning" if splits_context else "info"
         yield Finding(severity, message, "Check what is installed.")  # type: ignore[arg-type]
+    if (workers := job.flag("dataloader_num_workers")) > MOST_USEFUL_WORKERS:
+        message = f"Each rank starts its own {workers} data-loader workers: {workers * job.gpus_per_node:,} on a node."
+        yield Finding("warning", message, f"Use --{job.spelling('dataloader_num_workers')} 8 or so.")
+    if job.flag("use_megatron_fsdp") and job.env.get("CUDA_DEVICE_MAX_CONNECTIONS", "1") == "1":
+        message = "swift refuses FSDP while CUDA_DEVICE_MAX_CONNECTIONS is 1, which is its default."
+        yield Finding("warning", message, "Export CUDA_DEVICE_MAX_CONNECTIONS=32.")
+    if 0 < rlhf.vllm_bytes(job) < (weights := rlhf.vllm_weight_bytes(job, model)):
+        message = (
+            f"vLLM's share of {rlhf.vllm_bytes(job) / GIB:.1f} GiB cannot hold its {weights / GIB:.1f} GiB of weights."
+        )
+        yield Finding("warning", message, "Raise --vllm_gpu_memory_utilization or --vllm_tensor_parallel_size.")
     if job.flag("packing") and (tokens := job.flag("global_batch_size") * job.length) >= HUGE_STEP_TOKENS:
         message = f"A step is {tokens / 1e6:.1f} million tokens, which explains a long step time."
         yield Finding("info", message, "Lower --global_batch_size for more frequent steps.")
-    if job.nodes > 1 and job.flag("ddp_timeout") > LONGEST_USEFUL_TIMEOUT:
+    if job.nodes > 1 and job.flags.get("ddp_timeout", 0) > LONGEST_USEFUL_TIMEOUT:
         message = f"A hang would never end: --ddp_timeout is {job.flag('ddp_timeout'):,} seconds."
         yield Finding("info", message, "Set it to 3600 or so.")

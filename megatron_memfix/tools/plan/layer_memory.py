@@ -56,7 +56,7 @@ class LayerMemory:
     def __init__(self, job: Job, model: Architecture, layout: Layout, layer: Layer) -> None:
         self.job, self.model, self.layout, self.layer = job, model, layout, layer
         self.tuning = tuning = Tuning(job)
-        self.gathered_tokens = job.length * job.flag("micro_batch_size") / layout.cp
+        self.gathered_tokens = job.sample_length * job.samples / layout.cp
         self.tokens = self.gathered_tokens / (layout.tp if layout.sequence_parallel else 1)
         self.hidden = self.tokens * model.hidden * tuning.element  # one copy of the residual stream
         self.gathered = self.gathered_tokens * model.hidden * tuning.element
@@ -98,7 +98,7 @@ class LayerMemory:
     @cached_property
     def budgeted(self) -> int:
         """The runtime budget's estimate of this layer in the first step."""
-        return sizing.layer_bytes(self.shape, int(self.tokens), self.job.flag("micro_batch_size"))
+        return sizing.layer_bytes(self.shape, int(self.tokens), self.job.samples)
 
     def _sharded(self, width: float) -> float:
         return self.gathered_tokens * width / self.layout.tp * self.tuning.element
@@ -134,12 +134,15 @@ class LayerMemory:
             value = padding * self._sharded(shape.heads * shape.value_size)
             return key, key, value, value
         query = self._sharded(shape.heads * shape.key_size)  # packing pads MLA's output to this width
-        key, value = (self._sharded(shape.key_heads * size) for size in (shape.key_size, shape.value_size))
+        key_heads = max(shape.key_heads, self.layout.tp)  # a rank holds at least one
+        key, value = (self._sharded(key_heads * size) for size in (shape.key_size, shape.value_size))
         return query, key, value, query
 
     @cached_property
     def attention_kept(self) -> float:
         attention, (query, key, value, output) = self.layer.attention, self.heads
+        if not attention.matrices:
+            return 0
         shape, inward, outward = attention.shape, attention.matrices[0].name, attention.matrices[-1].name
         if shape.kind == "linear":
             return self._delta_rule_kept + self._gated_norm_kept + self._input_copies(outward) * output
@@ -157,7 +160,7 @@ class LayerMemory:
             layer_input=self._normed_input(inward),
             inputs=inputs,
             rotary_cosines_and_sines=2 * 2 * self.gathered_tokens * self.model.head_size * self.tuning.element,
-            scores=self._sharded(shape.heads * self.job.length) if keeps_scores else 0,
+            scores=self._sharded(shape.heads * self.job.sample_length) if keeps_scores else 0,
             output=self._input_copies(outward, held_anyway=True) * output,
         )
 
@@ -223,7 +226,7 @@ class LayerMemory:
             one_ring_steps_gradients=query + key_value if steps > 1 else 0,
         )
         ring_forward = steps * (key_value + output)
-        index_scores = shape.index_heads * self.gathered_tokens * self.job.length * FP32_BYTES
+        index_scores = shape.index_heads * self.gathered_tokens * self.job.sample_length * FP32_BYTES
         indexer = total(scores=index_scores, rectified_scores=index_scores)
         return [self.attention_kept + self.hidden + moment for moment in (flash_backward, ring_forward, indexer)]
 
@@ -232,7 +235,7 @@ class LayerMemory:
         """Of the dense MLP or the shared experts, with the norm before them."""
         inner = self._sharded(self.layer.mlp_width) * (2 + self._input_copies("linear_fc2"))
         if not self.layer.is_moe:
-            return self._normed_input("linear_fc1") + inner
+            return self._normed_input("linear_fc1") + inner if inner else 0
         shared = inner + self.hidden * self._input_copies("linear_fc1", held_anyway=True) if inner else 0
         return 2 * self.hidden + shared
 

@@ -11,7 +11,7 @@ from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.rules.sizing.logits import Loss
 from megatron_memfix.rules.sizing.tensors import FP32_BYTES
 from megatron_memfix.tools.job import Job
-from megatron_memfix.tools.plan import overhead, standing, vision_memory
+from megatron_memfix.tools.plan import overhead, rlhf, standing, vision_memory
 from megatron_memfix.tools.plan.architecture import Architecture, Layer
 from megatron_memfix.tools.plan.layer_memory import LayerMemory, Use, largest
 from megatron_memfix.tools.plan.layout import Layout, stage_sizes
@@ -100,18 +100,20 @@ class Stage:
         self.card = policy.usable_bytes(job.gpu_gib * GIB, overhead.outside_torch_gib(job) * GIB)
         self.usable = policy.usable_bytes(limit_gib * GIB, overhead.outside_torch_gib(job) * GIB)
         self.chunk_tokens = chosen.chunk_tokens
+        beside = rlhf.extras(job, model, number, state, self.sample.gathered_tokens, bool(self._stock_heads()))
+        self.host = state.host + beside.host
         self.pinnable = min(
             policy.pinnable_bytes(job.host_gib * GIB, chosen.host_gib) / job.gpus_per_node,
-            overhead.spare_host_gib(job, model, state.host / GIB, active) * GIB,
+            overhead.spare_host_gib(job, model, self.host / GIB, active) * GIB,
         )
 
         self.vision = vision_memory.estimate(job, model, layout, "vision" in active, is_first=number == 0)
         self.resident: Terms = {"weights": state.weights, "gradients": state.gradients, "optimizer": state.optimizer}
         self.resident |= {"vision": self.vision.kept * self.in_flight, "other": self._other(number)}
-        self.host = state.host
+        self.resident |= {term: self.resident.get(term, 0) + size for term, size in beside.resident.items()}
         if active.intersection(policy.PLANNED_PATCHES):
             self._follow_the_budget([*own, *model.layers[-1:] * self.mtp])
-        self.moments = {"start-up": self._start_up(), **self._step()}
+        self.moments = {"start-up": self._start_up(), **self._step(), **beside.moments}
 
     def _follow_the_budget(self, order: list[Layer]) -> None:
         """Recomputes and tiles as the runtime would. Each micro-batch in flight takes the room that is left."""
@@ -121,7 +123,7 @@ class Stage:
         demand = Demand(
             shapes=[by_kind[layer].shape for layer in order],
             tokens=int(sample.tokens),
-            samples=job.flag("micro_batch_size"),
+            samples=job.samples,
             has_backward=True,
             recomputed_as_asked=self.count - int(self.not_recomputed),
             at_once=self.at_once,
@@ -163,7 +165,7 @@ class Stage:
         """Rotary angles, tensors between stages, the padding mask, and the buffer that a trained head gathers into."""
         sample, job = self.sample, self.job
         angles = 8 * sample.gathered_tokens * self.model.head_size * self.in_flight
-        mask = 0 if job.flag("padding_free") or job.flag("packing") else job.flag("micro_batch_size") * job.length**2
+        mask = 0 if job.flag("padding_free") or job.flag("packing") else job.samples * job.sample_length**2
         gathers = self.is_last and self.layout.sequence_parallel and self.tuning.trains("output_layer")
         buffer = sample.gathered * (gathers and "cross_entropy" not in self.active)
         return angles + mask * self.in_flight + buffer + sample.hidden * (self.layout.pp > 1)
@@ -172,7 +174,9 @@ class Stage:
         state, model = self.state, self.model
         # Swift compiles its activation function on a full-length tensor, with 4 x hidden for an all-MoE model.
         width = 4 * model.hidden if all(layer.is_moe for layer in model.layers) else model.dense_width
-        warm_up = policy.warm_up_bytes(self.sample.gathered_tokens / self.layout.tp, width, self.tuning.element)
+        length = min(self.job.length, self.job.flag("packing_length") or self.job.flag("max_length") or self.job.length)
+        tokens = length * self.job.flag("micro_batch_size") / self.layout.cp
+        warm_up = policy.warm_up_bytes(tokens / self.layout.tp, width, self.tuning.element)
         largest = policy.LARGEST_WARM_UP_BYTES if self.job.version >= (4,) else self.job.gpu_gib * GIB
         if warm_up > largest and self.active and "mlp_tiles" not in self.job.settings.skip:
             warm_up = policy.SMALLEST_TILE_BYTES
@@ -186,7 +190,8 @@ class Stage:
         kept = self._after_offload(every)
         moments = {"backward": self._backward(every, kept)}
         if self.is_last:
-            moments["loss"] = self._terms(kept, Use(2 * self.sample.hidden)) | {"logits": self._logits()}
+            logits = self.resident.get("logits", 0) + self._logits()
+            moments["loss"] = self._terms(kept, Use(2 * self.sample.hidden)) | {"logits": logits}
         if self.vision.worst:
             # The other micro-batches' tensors are there, and so is what the last backward leaked.
             share = 1 - 1 / self.in_flight
@@ -213,6 +218,7 @@ class Stage:
         if not self.is_last or not self._stock_heads():
             return 0
         each = sizing.logit_bytes(self._loss_kind(), self.tuning.element, altered=self.model.capped_logits)
+        each = max(each, rlhf.logit_bytes(self.job) or 0)
         return policy.room_before_stock_head(self._stock_logits(each), self.sample.gathered)
 
     def _after_offload(self, every: Kept) -> Kept:
@@ -305,7 +311,7 @@ class Stage:
             rows = min(policy.loss_chunk_tokens(vocabulary, element, self.chunk_tokens), labelled)
             return (rows * vocabulary * element + sample.hidden) * (1 + self.mtp)
         soft_cap = 2 * element if self.model.capped_logits else 0
-        return self._stock_logits(LOGIT_BYTES[self._loss_kind()] + soft_cap)
+        return self._stock_logits((rlhf.logit_bytes(job) or LOGIT_BYTES[self._loss_kind()]) + soft_cap)
 
     def _has_logits(self) -> bool:
         return self.job.flag("task_type") in (None, "causal_lm")

@@ -24,7 +24,7 @@ ALL_TO_ALL_PEER_GIB = 0.015
 FRAGMENT_SHARE = 0.08
 IDLE_SHARE = 0.2
 IDLE_MOE_SHARE = 1.0
-LASTING = ("weights", "gradients", "optimizer")
+LASTING = ("weights", "gradients", "optimizer", "vllm")
 
 RANK_HOST_GIB = 4.0
 

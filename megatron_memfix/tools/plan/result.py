@@ -12,13 +12,15 @@ TERMS = {
     "gradients": "Gradients",
     "optimizer": "Optimizer state",
     "layer_inputs": "Layer inputs kept for recompute",
-    "leaked_gradients": "Gradients of those, leaked",
+    "leaked_gradients": "Leaked gradients of layer inputs",
     "activations": "Activations",
     "moe_buffers": "MoE buffers",
     "logits": "Logits and loss",
     "vision": "Vision tower and pixels",
     "other": "Other tensors",
+    "vllm": "vLLM's share",
 }
+ONLY_WHERE_PRESENT = ("vllm",)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Memory:
     moment: str  # when the peak comes
     highs: dict[str, float]  # each term's own highest size, whenever that is
     needed_gib: float  # the smallest card that would do: no idle cache, and a budget that saves what it must
+    used_gib: float  # the same with the budget as it is, which puts spare room to use
     work: Work | None = None  # from a trace on fake tensors
 
     @classmethod
@@ -61,11 +64,14 @@ class Memory:
         needed_gib = reserved_gib or overhead.needed_gib(job, moments)
         reserved_gib = reserved_gib or overhead.reserved_gib(job, moments, patches)
         fits = reserved_gib <= job.gpu_gib and host_gib <= job.host_gib
-        return cls(sum(moments[moment].values()), reserved_gib, host_gib, fits, terms, moment, highs, needed_gib)
+        return cls(
+            sum(moments[moment].values()), reserved_gib, host_gib, fits, terms, moment, highs, needed_gib, needed_gib
+        )
 
     def as_json(self) -> dict[str, Any]:
         sizes = {name: round(getattr(self, name), 3) for name in ("peak_gib", "reserved_gib", "host_gib")}
-        terms = {term: round(gib, 3) for term, gib in self.terms.items()}
+        absent = [term for term in ONLY_WHERE_PRESENT if not self.highs[term]]
+        terms = {term: round(gib, 3) for term, gib in self.terms.items() if term not in absent}
         return sizes | {"fits": self.fits, "terms": terms} | ({"work": asdict(self.work)} if self.work else {})
 
 
@@ -80,6 +86,8 @@ class Finding:
 class Suggestion:
     flags: str  # to paste after the job's own
     reserved_gib: float
+    gpus: int
+    needed_gib: float
     note: str = ""
 
 
@@ -91,6 +99,10 @@ class Result:
     memfix: Memory
     findings: list[Finding] = field(default_factory=list)
     suggestions: list[Suggestion] = field(default_factory=list)
+    # Those of the findings that qualify a verdict, and are shown with it.
+    stock_guesses: list[Finding] = field(default_factory=list)
+    memfix_guesses: list[Finding] = field(default_factory=list)
+    unmodelled: list[Finding] = field(default_factory=list)
 
     @property
     def can_start(self) -> bool:
@@ -106,5 +118,7 @@ class Result:
             side["fits"] &= self.can_start
         return memory | {
             "findings": [asdict(finding) for finding in self.findings],
-            "suggestions": [{"flags": s.flags, "reserved_gib": round(s.reserved_gib, 3)} for s in self.suggestions],
+            "suggestions": [
+                {"flags": s.flags, "reserved_gib": round(s.reserved_gib, 3), "gpus": s.gpus} for s in self.suggestions
+            ],
         }

@@ -6,15 +6,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.plan import overhead
-from megatron_memfix.tools.plan.result import TERMS, Memory, Result
+from megatron_memfix.tools.plan.result import TERMS, Finding, Memory, Result
 from megatron_memfix.tools.terminal import plain
 
 BAR_CELLS = 14
 SMALLEST_SHOWN_GIB = 0.05
 STYLES = {
     **dict.fromkeys(("error", "does not fit", "cannot start"), "bold red"),
-    **dict.fromkeys(("warning", "tight"), "bold yellow"),
+    **dict.fromkeys(("warning", "tight", "depends", "may fit", "may not fit"), "bold yellow"),
     "fits": "bold green",
     "info": "cyan",
 }
@@ -30,12 +31,13 @@ def show(result: Result, as_json: bool) -> int:
     console.print(_memory_table(result, "#" if console.options.ascii_only else "█"))
     if (stock := result.stock.work) and (patched := result.memfix.work):
         console.print(f"\nStep time, modelled for an H800: {patched.step_seconds / stock.step_seconds:.2f} of stock's.")
-    if result.findings:
-        console.print(_findings(result))
+    if others := [each for each in result.findings if each not in _beside_the_verdict(result)]:
+        console.print(_findings(others))
     if result.suggestions:
-        console.print(Text("\nSuggestions, cheapest change first", "bold"))
+        console.print(Text("\nSuggestions, cheapest change first, with what each needs under memfix", "bold"))
     for suggestion in result.suggestions:
-        console.print(Text(f"{suggestion.reserved_gib:6.1f} GiB  {plain(suggestion.note)}"))
+        gpus = f"{suggestion.gpus:,} GPU" + "s" * (suggestion.gpus > 1)
+        console.print(Text(f"{suggestion.needed_gib:6.1f} GiB  on {gpus}: {plain(suggestion.note)}"))
         console.print(Text(" " * 12 + plain(suggestion.flags), "cyan"), soft_wrap=True)  # one line, to paste
     return result.exit_status
 
@@ -43,30 +45,59 @@ def show(result: Result, as_json: bool) -> int:
 def verdict(result: Result, memory: Memory) -> str:
     if not result.can_start:
         return "cannot start"
-    if not memory.fits:
-        return "does not fit"
-    return "tight" if overhead.is_tight(result.job, memory.needed_gib) else "fits"
+    if result.stock_guesses if memory is result.stock else result.memfix_guesses:
+        return "depends"
+    if memory.host_gib <= result.job.host_gib and overhead.is_tight(result.job, memory.needed_gib):
+        return "tight"
+    if result.unmodelled:
+        return "may fit" if memory.fits else "may not fit"
+    return "fits" if memory.fits else "does not fit"
+
+
+def _beside_the_verdict(result: Result) -> list[Finding]:
+    errors = [each for each in result.findings if each.severity == "error"]
+    return [*errors, *result.stock_guesses, *result.memfix_guesses, *result.unmodelled]
 
 
 def _heading(result: Result) -> Text:
-    job = result.job
-    details = [f"{job.length:,} tokens", f"{job.gpus:,} x {job.gpu_gib:g} GiB"]
-    details += [f"skew {job.skew:g}"] * (job.skew != 1) + [f"{job.video_share:.0%} video"] * bool(job.video_share)
-    heading = Text.assemble((plain(job.model_name), "bold"), ", " + ", ".join(details) + "\n")
+    job, lines = result.job, []
     sides = [("Stock", result.stock), ("With memfix", result.memfix)]
-    for label, memory in sides if job.trainer == "megatron" else [("This job", result.stock)]:
+    if job.trainer != "megatron" or not result.can_start:
+        sides = [("This job", result.stock)]
+    for label, memory in sides:
         word = verdict(result, memory)
-        near = (
-            word == "does not fit" and overhead.is_tight(job, memory.reserved_gib) and memory.host_gib <= job.host_gib
-        )
-        heading.append(f"{label}: ").append(word, STYLES[word]).append(" (tight).  " if near else ".  ")
-    return heading.append("\n")
+        lines.append(Text.assemble(f"{label}: ", (word, STYLES[word]), ". ", _cause(job, memory) * result.can_start))
+    lines += map(_told, _beside_the_verdict(result))
+    details = [f"{job.length:,} tokens", f"{job.gpus:,} x {job.gpu_gib:g} GiB"]
+    details += [f"a mean of {job.sample_length:,}"] * bool(job.mean_length) + [f"skew {job.skew:g}"] * (job.skew != 1)
+    if job.video_share or job.video_source:
+        details.append(job.video_description)
+    return Text("\n").join([*lines, Text.assemble("\n", (plain(job.model_name), "bold"), ", " + ", ".join(details))])
+
+
+def _cause(job: Job, memory: Memory) -> str:
+    needs = f"It needs {memory.needed_gib:,.1f} of {job.gpu_gib:g} GiB"
+    if memory.needed_gib > job.gpu_gib:
+        term = max(memory.terms, key=memory.terms.__getitem__)
+        needs += ", and so may not fit" * overhead.is_tight(job, memory.needed_gib)
+        needs += f". The largest part is {_lower(TERMS[term])}: {memory.terms[term]:,.1f}"
+    if memory.host_gib > job.host_gib:
+        needs += f". A node needs {memory.host_gib:,.0f} of {job.host_gib:,g} GiB of host memory"
+    return needs + "."
+
+
+def _lower(label: str) -> str:
+    return label[0].lower() + label[1:] if label.split()[0].istitle() else label
+
+
+def _told(finding: Finding) -> Text:
+    return Text.assemble(plain(finding.message), " ", (plain(finding.fix), "cyan"))
 
 
 def _memory_table(result: Result, block: str) -> Table:
     job = result.job
     sides = [result.stock, result.memfix] if job.trainer == "megatron" else [result.stock]
-    scale = max(job.gpu_gib, *(memory.reserved_gib for memory in sides))
+    scale = max(job.gpu_gib, *(memory.used_gib for memory in sides))
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column(Text(f"GiB a card, {result.method}"))
     for label in ("stock", "memfix")[: len(sides)]:
@@ -89,8 +120,10 @@ def _memory_table(result: Result, block: str) -> Table:
             table.add_row(label, *(cell for memory in sides for cell in term_cells(memory, term)))
     peaks = (cell for memory in sides for cell in (cells(memory.peak_gib)[0], Text(memory.moment, "not bold dim")))
     table.add_row("Peak, without those in ( )", *peaks, style="bold")
-    table.add_row("CUDA, NCCL and unused cache", *(cell for m in sides for cell in cells(m.reserved_gib - m.peak_gib)))
-    table.add_row(f"Reserved, of {job.gpu_gib:g}", *(c for m in sides for c in cells(m.reserved_gib)), style="bold")
+    table.add_row("CUDA, NCCL and fragments", *(cell for m in sides for cell in cells(m.used_gib - m.peak_gib)))
+    if any(memory.used_gib - memory.needed_gib >= SMALLEST_SHOWN_GIB for memory in sides):
+        table.add_row("Given up if room is short", *(c for m in sides for c in cells(m.needed_gib - m.used_gib)))
+    table.add_row(f"Needed, of {job.gpu_gib:g}", *(c for m in sides for c in cells(m.needed_gib)), style="bold")
     host = f"Host, of {job.host_gib:g} a node" + " (assumed)" * ("host_gib" in job.assumed)
     table.add_row(
         host, *(c for m in sides for c in (Text(f"{m.host_gib:.0f}", "red" * (m.host_gib > job.host_gib)), ""))
@@ -98,11 +131,10 @@ def _memory_table(result: Result, block: str) -> Table:
     return table
 
 
-def _findings(result: Result) -> Table:
+def _findings(findings: list[Finding]) -> Table:
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column("\nFindings", no_wrap=True)
     table.add_column(overflow="fold")
-    for finding in result.findings:
-        text = Text.assemble(plain(finding.message), " ", (plain(finding.fix), "cyan"))
-        table.add_row(Text(finding.severity, STYLES[finding.severity]), text)
+    for finding in findings:
+        table.add_row(Text(finding.severity, STYLES[finding.severity]), _told(finding))
     return table

@@ -1,31 +1,32 @@
-"""Searches for what would make a job fit, and for how far a job can go."""
+"""Searches for the flags, and if need be the GPUs, with which a job would fit."""
 
-import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
-from megatron_memfix.rules import policy
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.job.flags import to_words
-from megatron_memfix.tools.plan import layout, memory, overhead
+from megatron_memfix.tools.job.launch import USUAL_GPUS_PER_NODE
+from megatron_memfix.tools.job.ranges import MOST_GPUS
+from megatron_memfix.tools.job.releases import known_flags
+from megatron_memfix.tools.plan import blockers, layout, loaders, memory, overhead, reach, refusals, rlhf, standing
 from megatron_memfix.tools.plan.architecture import Architecture
 from megatron_memfix.tools.plan.layout import FLAGS, UNEVEN_STAGES, Layout
+from megatron_memfix.tools.plan.refusals import FULL_RECOMPUTE
 from megatron_memfix.tools.plan.result import Memory, Suggestion
 
 SHOWN = 3
-MOST_ESTIMATES = 1000
+MOST_ESTIMATES = 600
 PROBED_LAYOUTS = 24
-LONGEST = 2**24
-LENGTH_STEP = 1024
-FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 OFFLOAD = {"optimizer_cpu_offload": True, "use_precision_aware_optimizer": True, "optimizer_offload_fraction": 1.0}
 # Roughly what a doubling costs in step time, as a share. Only the order that they give matters.
 DOUBLING_COST = {"tp": 0.10, "pp": 0.08, "cp": 0.12, "ep": 0.04}
 CHANGE_COST = 0.05
+LOADERS_THAT_MATTER = 0.2  # of a node's memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,73 +41,104 @@ def fits_surely(job: Job, planned: Memory) -> bool:
 
 
 def suggest(job: Job, model: Architecture) -> list[Suggestion]:
-    """Changes with which the job fits under memfix, cheapest first, and no worse version of an earlier one."""
-    found = _fitting(job, model, SHOWN)
-    for factor in (2, 4, 8, 16):
-        if found:
+    """Changes with which the job fits under memfix, cheapest first, and no worse version of an earlier one.
+
+    Each starts from the fixes that the findings give, and repeats them, so that it holds with or without those.
+    """
+    fixes = {name: value for refusal in refusals.check(job, model) for name, value in refusal.flags.items()}
+    found = _Search(job, model, fixes).fitting(SHOWN)
+    for gpus in (job.gpus * factor for factor in (2, 4, 8, 16)):
+        if found or gpus > MOST_GPUS:
             break
-        larger = replace(job, gpus=job.gpus * factor, gpus_per_node=max(job.gpus_per_node, min(job.gpus * factor, 8)))
-        found = [replace(each, note=f"on {larger.gpus} GPUs: {each.note}") for each in _elsewhere(larger, model)]
-    if job.flag("tuner_type") == "full" and not (found and not found[0].note.startswith("on ")):
-        for each in _elsewhere(job.with_flags({"tuner_type": "lora"}), model):
-            name = "tuner_type" if job.version >= (4,) else "train_type"
-            found.append(
-                Suggestion(f"--{name} lora {each.flags}".strip(), each.reserved_gib, "LoRA, which trains less")
-            )
-    return found
+        larger = replace(job, gpus=gpus, gpus_per_node=max(job.gpus_per_node, min(gpus, USUAL_GPUS_PER_NODE)))
+        # A script may compute these from its count of nodes, so all of them are spelt out.
+        sized = {name: job.flag(name) for name in (*(FLAGS[kind] for kind in DOUBLING_COST), "global_batch_size")}
+        found = _Search(larger, model, sized | fixes).if_hopeful()
+    if job.flag("tuner_type") == "full" and not (found and found[0].gpus == job.gpus):
+        for each in _Search(job, model, fixes | {"tuner_type": "lora"}).if_hopeful():
+            found.append(replace(each, note=f"LoRA, which trains less, and {each.note}"))
+    return [each for each in found if each.flags]
 
 
-def _elsewhere(job: Job, model: Architecture) -> list[Suggestion]:
-    """One suggestion for an altered job. Its most divided layouts tell quickly whether to search at all."""
-    divided = sorted(_layouts(job, model), key=lambda change: -change.cost)
-    valid = (each for each in divided if not next(layout.faults(job.with_flags(each.flags), model), None))
-    hopeful = any(_could_fit(job, model, each) for each in itertools.islice(valid, PROBED_LAYOUTS))
-    return _fitting(job, model, 1) if hopeful else []
+class _Search:
+    def __init__(self, job: Job, model: Architecture, given: dict[str, Any]) -> None:
+        self.job, self.model, self.given = job.with_flags(given), model, given
+        self.layouts = list(_layouts(self.job, model))
+        self.savings = [each for each in _savings(self.job, model) if all(map(self._exists, each.flags))]
+
+    def if_hopeful(self) -> list[Suggestion]:
+        """One suggestion. The most divided layouts tell quickly whether to search at all."""
+        divided = sorted(self.layouts, key=lambda change: -change.cost)
+        valid = (each for each in divided if not any(refusals.check(self._with_all_savings(each), self.model)))
+        return self.fitting(1) if any(map(self._could_fit, itertools.islice(valid, PROBED_LAYOUTS))) else []
+
+    def fitting(self, wanted: int) -> list[Suggestion]:
+        job, model = self.job, self.model
+        options = [self.layouts, *([Change({}), each] for each in self.savings)]
+        could_fit = cache(self._could_fit)
+        found: list[tuple[set[str], Suggestion]] = []
+        tight: list[Suggestion] = []
+        estimates = 0
+        for changes in sorted(itertools.product(*options), key=lambda changes: sum(each.cost for each in changes)):
+            flags = {name: value for change in changes for name, value in change.flags.items()}
+            if any(earlier <= flags.keys() for earlier, _ in found) or not could_fit(changes[0]):
+                continue
+            changed = job.with_flags(flags)
+            if memory.lasting_gib(changed, model) > job.gpu_gib or any(refusals.check(changed, model)):
+                continue
+            planned = memory.estimate(changed, model, patched=True)
+            if planned.fits:
+                note = ", ".join(change.note for change in changes if change.note)
+                suggestion = Suggestion(self._spelt(flags), planned.reserved_gib, job.gpus, planned.needed_gib, note)
+                if fits_surely(job, planned):
+                    found.append((set(flags), suggestion))
+                elif suggestion.flags:
+                    tight.append(replace(suggestion, note=f"{note} (tight)"))
+            if len(found) == wanted or (estimates := estimates + 1) == MOST_ESTIMATES:
+                break
+        return [suggestion for _, suggestion in found] or tight[:1]
+
+    def _with_all_savings(self, split: Change) -> Job:
+        return self.job.with_flags({k: v for change in (split, *self.savings) for k, v in change.flags.items()})
+
+    def _could_fit(self, split: Change) -> bool:
+        """Whether the layout fits the card once every saving is on. If it does not, no choice of them can help."""
+        job = self._with_all_savings(split)
+        if any(refusals.check(job, self.model)) or memory.lasting_gib(job, self.model) > job.gpu_gib:
+            return False
+        return memory.estimate(job, self.model, patched=True, saving_all=True).needed_gib <= job.gpu_gib
+
+    def _exists(self, name: str) -> bool:
+        return known_flags()[self.job.spelling(name)].since <= max(self.job.version, (3, 3))
+
+    def _spelt(self, flags: dict[str, Any]) -> str:
+        existing = {self.job.spelling(k): v for k, v in (self.given | flags).items() if self._exists(k)}
+        return shlex.join(to_words(existing))
 
 
-def _could_fit(job: Job, model: Architecture, split: Change) -> bool:
-    """Whether the layout fits the card once every saving is on. If it does not, no choice of savings can help it."""
-    for change in (split, *_savings(job)):
-        job = job.with_flags(change.flags)
-    if next(layout.faults(job, model), None) or memory.lasting_gib(job, model) > job.gpu_gib:
-        return False
-    return memory.estimate(job, model, patched=True, saving_all=True).needed_gib <= job.gpu_gib
-
-
-def _fitting(job: Job, model: Architecture, wanted: int) -> list[Suggestion]:
-    options = [list(_layouts(job, model)), *([Change({}), each] for each in _savings(job))]
-    candidates = sorted(itertools.product(*options), key=lambda changes: sum(change.cost for change in changes))
-    could_fit = cache(partial(_could_fit, job, model))
-    found: list[tuple[set[str], Suggestion]] = []
-    tight: list[Suggestion] = []
-    estimates = 0
-    for changes in candidates:
-        asked = {name: value for change in changes for name, value in change.flags.items()}
-        flags = {name: value for name, value in asked.items() if job.flag(name) != value or name == FLAGS["etp"]}
-        if any(earlier <= flags.keys() for earlier, _ in found) or not could_fit(changes[0]):
-            continue
-        changed = job.with_flags(flags)
-        if memory.lasting_gib(changed, model) > job.gpu_gib or next(layout.faults(changed, model), None):
-            continue
-        planned = memory.estimate(changed, model, patched=True)
-        note = ", ".join(change.note for change in changes if change.note)
-        suggestion = Suggestion(" ".join(to_words(flags)), planned.reserved_gib, note)
-        if fits_surely(job, planned):
-            found.append((set(flags), suggestion))
-        elif planned.fits and flags:
-            tight.append(replace(suggestion, note=f"{note} (tight)"))
-        if len(found) == wanted or (estimates := estimates + 1) == MOST_ESTIMATES:
-            break
-    return [suggestion for _, suggestion in found] or tight[:1]
-
-
-def _savings(job: Job) -> Iterator[Change]:
-    if any(job.flag(name) != value for name, value in FULL_RECOMPUTE.items()):
+def _savings(job: Job, model: Architecture) -> Iterator[Change]:
+    # By swift's own example, full recompute of a Mamba hybrid loses LoRA's gradients.
+    if any(job.flag(name) != value for name, value in FULL_RECOMPUTE.items()) and not model.has_mamba:
         yield Change(FULL_RECOMPUTE, 0.1 if job.flag("recompute_granularity") == "full" else 0.3, "full recompute")
-    if job.flag("micro_batch_size") > 1:
+    if job.flag("micro_batch_size") > 1 and job.flag("loss_type") != "real":
         yield Change({"micro_batch_size": 1}, CHANGE_COST, "micro-batch 1")
-    if job.flag("tuner_type") == "full" and job.version >= (3, 6) and any(job.flag(n) != v for n, v in OFFLOAD.items()):
-        yield Change(OFFLOAD, 0.6, "optimizer on the host")
+    can_offload = job.flag("optimizer") == "adam" and job.flag("use_distributed_optimizer")
+    if job.flag("tuner_type") == "full" and can_offload and not job.flag("use_megatron_fsdp"):  # noqa: SIM102
+        if any(job.flag(name) != value for name, value in OFFLOAD.items()):
+            yield Change(OFFLOAD, 0.6, "optimizer on the host")
+    if off := blockers.switched_off(job, model):
+        yield Change(off, 2 * CHANGE_COST, "no flag that shuts a patch out")
+    loaders_gib = job.gpus_per_node * loaders.held_gib(job, model, standing.active(job, model))
+    if job.flag("dataloader_num_workers") > 1 and loaders_gib > LOADERS_THAT_MATTER * job.host_gib:
+        workers = reach.most_workers(job, model)
+        if workers != job.flag("dataloader_num_workers"):
+            yield Change(
+                {"dataloader_num_workers": 1 if workers is None else workers}, CHANGE_COST / 2, "fewer workers"
+            )
+    if rlhf.vllm_bytes(job):
+        asleep = {"sleep_level": "1"} if str(job.flag("sleep_level")) == "0" else {}
+        if flags := asleep | {name: True for name in ("offload_model", "offload_optimizer") if not job.flag(name)}:
+            yield Change(flags, 0.2, "vLLM and the trainer take turns")
 
 
 def _divisors(number: int, most: int) -> list[int]:
@@ -115,10 +147,14 @@ def _divisors(number: int, most: int) -> list[int]:
 
 def _layouts(job: Job, model: Architecture) -> Iterator[Change]:
     now, layers = Layout.of(job), len(model.layers)
-    fixed = job.flag("pipeline_model_parallel_layout") or now.virtual_stages > 1 or job.flag(UNEVEN_STAGES[0])
-    for tp in _divisors(math.gcd(job.gpus, model.key_value_heads), max(job.gpus_per_node, now.tp)):
-        for pp in [now.pp] if fixed else _divisors(job.gpus // tp, min(layers, 32)):
-            most_cp = now.cp if model.has_linear_attention else 16
+    is_fixed = any(map(job.flag, ("pipeline_model_parallel_layout", UNEVEN_STAGES[0], "use_megatron_fsdp")))
+    # swift 4.1 is the first to ask for megatron-core 0.16, where several ranks can share a KV head.
+    shares_heads = job.core_version >= (0, 16) if job.core_version else not job.may_predate((4, 1))
+    heads = model.heads if shares_heads else model.key_value_heads
+    # Whether these two have context parallelism depends on the megatron-core that is installed.
+    most_cp = now.cp if model.has_linear_attention or model.has_sparse_attention else 16
+    for tp in _divisors(math.gcd(job.gpus, heads), max(job.gpus_per_node, now.tp)):
+        for pp in [now.pp] if is_fixed or now.virtual_stages > 1 else _divisors(job.gpus // tp, min(layers, 32)):
             for cp in _divisors(max(job.gpus // (tp * pp), 1), most_cp):
                 for ep in _divisors(math.gcd(max(job.gpus // pp, 1), model.experts or 1), job.gpus):
                     yield _layout_change(job, now, replace(now, tp=tp, pp=pp, cp=cp, ep=ep, etp=1), model)
@@ -126,41 +162,18 @@ def _layouts(job: Job, model: Architecture) -> Iterator[Change]:
 
 def _layout_change(job: Job, now: Layout, new: Layout, model: Architecture) -> Change:
     sizes = {kind: getattr(new, kind) for kind in DOUBLING_COST}
-    flags: dict[str, Any] = {FLAGS[kind]: size for kind, size in sizes.items()}
-    cost = 0.0
-    for kind, size in sizes.items():
-        doublings = math.log2(size / getattr(now, kind))
-        cost += CHANGE_COST * bool(doublings) + DOUBLING_COST[kind] * max(doublings, 0)
+    flags: dict[str, Any] = {FLAGS[kind]: size for kind, size in sizes.items() if size != getattr(now, kind)}
+    cost = CHANGE_COST * len(flags)
+    cost += sum(DOUBLING_COST[kind] * max(math.log2(size / getattr(now, kind)), 0) for kind, size in sizes.items())
     if model.experts and job.version >= (3, 7) and (now.etp > 1 or (job.version < layout.OWN_ETP_SINCE and new.tp > 1)):
         flags[FLAGS["etp"]] = 1
-    if new.tp > 1:
+    if new.tp > 1 and not job.flag("sequence_parallel"):
         flags["sequence_parallel"] = True
-    layers = len(model.layers)
-    if new.pp > 1 and (layers % new.pp or (new.pp != now.pp and job.flag(UNEVEN_STAGES[1]))):
-        flags[UNEVEN_STAGES[1]] = layout.last_stage_layers(layers, new.pp)
-    unit = job.flag("micro_batch_size") * new.dp
-    if (batch := job.flag("global_batch_size")) % unit:  # another batch trains differently
-        flags["global_batch_size"], cost = -(-batch // unit) * unit, cost + 1
+    layers, last = len(model.layers), job.flag(UNEVEN_STAGES[1])
+    if new.pp > 1 and (layers % new.pp or last) and not (last and new.pp == now.pp):  # noqa: SIM102
+        if left := layout.last_stage_layers(layers, new.pp):
+            flags[UNEVEN_STAGES[1]] = left
+    if (batch := job.flag("global_batch_size")) % (unit := refusals.batch_unit(job, new)):
+        flags["global_batch_size"], cost = -(-batch // unit) * unit, cost + 1  # another batch trains differently
     note = " x ".join(f"{kind.upper()} {size}" for kind, size in sizes.items() if size > 1)
     return Change(flags, cost, note or "no model parallelism")
-
-
-def longest_length(job: Job, model: Architecture, patched: bool) -> int:
-    """0 if none fits."""
-
-    def fits(steps: int) -> bool:
-        return memory.estimate(job.with_length(steps * LENGTH_STEP), model, patched).fits
-
-    return LENGTH_STEP * _largest(fits, LONGEST // LENGTH_STEP)
-
-
-def bearable_skew(job: Job, model: Architecture, patched: bool) -> float:
-    """To a tenth. 0 if even routing does not fit, and infinite if any does."""
-    most = math.ceil(10 * policy.largest_skew(model.experts, model.experts / Layout.of(job).ep, model.top_k))
-    tenths = _largest(lambda n: memory.estimate(replace(job, skew=max(n / 10, 1)), model, patched).fits, max(most, 10))
-    return math.inf if tenths >= max(most, 10) else tenths / 10
-
-
-def _largest(holds: Callable[[int], bool], most: int) -> int:
-    """The last number from 1 to `most` that holds, or 0. All numbers after one that does not hold must fail too."""
-    return bisect.bisect_left(range(1, most + 1), True, key=lambda number: not holds(number))

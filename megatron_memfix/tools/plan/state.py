@@ -41,6 +41,8 @@ class Parameters:
 
     held: float = 0
     quantisable: float = 0  # of those, in the layers' matrices
+    held_experts: float = 0
+    largest_layer: float = 0
     trained_dense: float = 0
     trained_experts: float = 0
 
@@ -61,16 +63,19 @@ def parameters(job: Job, model: Architecture, layout: Layout, layers: dict[Layer
         trained = adapter + size * tuning.trains(matrix.name) * (1 if tuning.lora else unfrozen)
         count.held += size + (trained if tuning.lora else 0)  # peft trains a copy of a saved module
         count.quantisable += size * in_layer
+        count.held_experts += size * expert
         count.trained_experts += trained * expert
         count.trained_dense += trained * (not expert)
 
     for layer, copies in layers.items():
+        before = count.held
         for matrix in (*layer.attention.matrices, *model.mlp(layer.mlp_width)):
             add(matrix, copies, layout.tp)
         if layer.is_moe:
             add(Matrix("router", model.hidden, model.experts, "whole"), copies, 1)
             for matrix in model.mlp(model.expert_width):
                 add(matrix, copies * model.experts / layout.ep, layout.etp, expert=True)
+        count.largest_layer = max(count.largest_layer, (count.held - before) / copies)
     first, last, mtp = stage == 0, stage == layout.pp - 1, job.flag("mtp_num_layers") or 0
     rows = shard_vocabulary(model, layout) * layout.tp
     if first or (last and mtp):
@@ -107,6 +112,8 @@ class State:
             "accumulate_allreduce_grads_in_fp32"
         )
         gradient = element if half or job.flag("main_grads_dtype") == "bf16" else 4
+        if job.flag("use_megatron_fsdp"):
+            sharded = job.flag("data_parallel_sharding_strategy") != "no_shard"
         owned = count.trained
         if sharded:
             owned = count.trained_dense / (layout.dp * layout.cp) + count.trained_experts / layout.expert_dp
@@ -118,11 +125,27 @@ class State:
         offloaded = job.flag("optimizer_offload_fraction") if job.flag("optimizer_cpu_offload") else 0
         # FP8 keeps a second, transposed byte, and without `fp8_param_gather` the 16-bit weight too.
         fp8_copies = 2 if job.flag("fp8_format") and not job.flag("fp8_param_gather") else 0
+        weights, gradients = (
+            _under_fsdp(job, layout, count) if job.flag("use_megatron_fsdp") else (count.held, count.trained)
+        )
         return cls(
-            weights=count.held * element + count.quantisable * fp8_copies,
-            gradients=count.trained * gradient,
+            weights=weights * element + count.quantisable * fp8_copies,
+            gradients=gradients * gradient,
             optimizer=owned * (1 - offloaded) * (master + moments + widened),
             master_weights=owned * (1 - offloaded) * master,
             host=owned * offloaded * 16,
             buffer_copy=max(count.trained_dense, count.trained_experts) * element * sharded,
         )
+
+
+def _under_fsdp(job: Job, layout: Layout, count: Parameters) -> tuple[float, float]:
+    """How many weights and gradients a rank holds. FSDP gathers two layers, and all that lies outside the layers."""
+    strategy, shards = job.flag("data_parallel_sharding_strategy"), layout.dp * layout.cp
+    gathered = 2 * count.largest_layer + count.held - count.quantisable
+    weights = (count.held - count.held_experts) / shards + count.held_experts / layout.expert_dp + gathered
+    gradients = count.trained_dense / shards + count.trained_experts / layout.expert_dp
+    gradients += gathered * count.trained / count.held
+    return (
+        min(weights, count.held) if strategy == "optim_grads_params" else count.held,
+        min(gradients, count.trained) if strategy.startswith("optim_grads") else count.trained,
+    )

@@ -21,7 +21,7 @@ class VisionMemory:
 
 def pixel_bytes(job: Job, tower: TowerShape) -> float:
     """Of one micro-batch, as the data loader makes them."""
-    tokens = job.length * job.flag("micro_batch_size") * job.video_share
+    tokens = job.sample_length * job.samples * job.video_share
     return tokens * tower.patches_per_token * tower.patch_values * PIXEL_BYTES
 
 
@@ -32,7 +32,7 @@ def estimate(job: Job, model: Architecture, layout: Layout, patched: bool, is_fi
     if not is_first:
         return VisionMemory(0 if patched else pixels)
     tuning = Tuning(job)
-    length = job.length * job.flag("micro_batch_size")
+    length = job.sample_length * job.samples
     tokens, feature = length * job.video_share, model.hidden * tuning.element
     embeddings, trains = length * feature, tuning.tower_trains or tuning.aligner_trains
     # Bytes per token: of a block without a graph, at its fp32 rotary step or in its MLP, and of one with a graph.

@@ -54,6 +54,7 @@ class Interpreter(Statements):
         self.trainer_at = trainer_at
         self.commands: list[Command] = []
         self.damaged: list[int] = []
+        self.fault: SyntaxFault | None = None
 
     def run_script(self, text: str, env: dict[str, Word], arguments: list[Word], first_line: int = 1) -> Outcome:
         """In a shell of its own. The first argument is its name."""
@@ -75,9 +76,13 @@ class Interpreter(Statements):
 
     def _run_text(self, text: str, first_line: int) -> Outcome:
         self.allowance.spend(self.line, len(text) / 25)
-        block, damaged = _parse(text, first_line)
+        block, faulty_line, damaged = _parse(text, first_line)
         self.damaged += damaged
-        return self.block(block)
+        outcome = self.block(block)
+        if faulty_line is not None:
+            self.line, self.fault = faulty_line, self.fault or SyntaxFault(faulty_line)
+            self.skip_code(text.split("\n")[max(faulty_line - first_line, 0)].strip(), "cannot be parsed")
+        return outcome
 
     def redirected(self, redirects: list[syntax.Redirect], step: Step) -> Outcome:
         source, output, file = self.input, self.output, None
@@ -195,8 +200,6 @@ class Interpreter(Statements):
             self.state.assign(key, value)
         try:
             return self.flow.land(("return",), partial(self._run_text, text, 1))
-        except SyntaxFault as fault:
-            raise SyntaxFault(fault.line, name) from None
         finally:
             for key, variable in hidden.items():
                 self.state.put(key, variable)
@@ -306,6 +309,6 @@ def _reads_status(command: syntax.Simple) -> bool:
 
 
 @lru_cache(maxsize=8)
-def _parse(text: str, first_line: int) -> tuple[syntax.Block, list[int]]:
+def _parse(text: str, first_line: int) -> tuple[syntax.Block, int | None, list[int]]:
     parser = Parser(unfence(text), first_line)
-    return parser.script(), parser.damaged
+    return *parser.script(), parser.damaged

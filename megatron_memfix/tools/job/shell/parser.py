@@ -8,7 +8,7 @@ from collections import Counter
 from functools import cached_property
 
 from megatron_memfix.tools.job.shell import syntax
-from megatron_memfix.tools.job.shell.scanner import WORD_ENDS, Scanner, SyntaxFault
+from megatron_memfix.tools.job.shell.scanner import PLACEHOLDER, WORD_ENDS, Scanner, SyntaxFault
 from megatron_memfix.tools.job.shell.syntax import Assignment, Block, Redirect, Simple, Statement, Text, Token
 
 DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
@@ -27,7 +27,7 @@ _BLANKS = re.compile(r"(?:[ \t]+|\\\n|\\\Z)*(?:#.*)?")
 _TEXT_AFTER_BACKSLASH = re.compile(r"\\[ \t]+(?:#.*)?\n")
 _FLATTENED_BACKSLASH = re.compile(r"\\[ \t]+")
 # No command starts with a flag, so a backslash was lost before it. A value may stand alone between two flags.
-_BEFORE_FLAG = re.compile(r"(?:\n[ \t]*(?:#.*)?){1,20}(?<=[ \t\n])(?=--\w)")
+_BEFORE_FLAG = re.compile(r"(?:\n[ \t]*(?:#.*)?(?=\n)){0,20}\n[ \t]*(?=--\w)")
 _BEFORE_VALUE = re.compile(r"\n[ \t]*(?=[^\s;#]+[ \t]*\\?\n[ \t]*--\w)")
 
 
@@ -37,14 +37,20 @@ class Parser(Scanner):
         self._here_documents: list[Redirect] = []  # whose bodies start on the next line
         self._mended: Simple | None = None
 
-    def script(self) -> Block:
-        return self._block("")[0]
+    def script(self) -> tuple[Block, int | None]:
+        """Bash runs the statements before a syntax error, so they are given with its line."""
+        block: Block = []
+        try:
+            self._block("", into=block)
+        except SyntaxFault as fault:
+            return block, fault.line
+        return block, None
 
     def substitution(self) -> Block:
         return self._block(")")[0]
 
     def statements_in(self, text: str) -> Block:
-        return Parser(text, self.line).script()
+        return Parser(text, self.line)._block("")[0]
 
     def _blanks(self) -> None:
         self.match(_BLANKS)
@@ -63,8 +69,8 @@ class Parser(Scanner):
                 self._read_body(self._here_documents.pop(0))
             self._blanks()
 
-    def _block(self, *closers: str) -> tuple[Block, str]:
-        block: Block = []
+    def _block(self, *closers: str, into: Block | None = None) -> tuple[Block, str]:
+        block = [] if into is None else into
         first_line = self.line
         while True:
             self._blank_lines()
@@ -265,7 +271,7 @@ class Parser(Scanner):
         return Assignment(name, index, appends, elements, line)
 
     def _redirect(self) -> Redirect | None:
-        if not (found := self.match(_REDIRECT)):
+        if PLACEHOLDER.match(self.text, self.at) or not (found := self.match(_REDIRECT)):
             return None
         self._blanks()
         redirect = Redirect(found[1], found[2], self.token())

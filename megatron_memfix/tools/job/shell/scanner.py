@@ -19,6 +19,8 @@ from megatron_memfix.tools.job.shell.syntax import (
 )
 
 WORD_ENDS = " \t\n;&|<>()"
+# Examples write `<your_path>` for a value to fill in. Bash would find no file name after its `>`.
+PLACEHOLDER = re.compile(r"<[A-Za-z_][\w ./-]{0,80}>(?=[ \t]*(?:\\?\n|\Z|--))")
 _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!-]", re.ASCII)
 _BRACED_NAME = re.compile(r"([#!](?=[\w@*]))?([A-Za-z_]\w*|\d+|[@*#?$!-])", re.ASCII)
 _OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:")
@@ -30,9 +32,8 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
 
 
 class SyntaxFault(InputError):
-    def __init__(self, line: int, file: str = "") -> None:
-        place = f"line {line}{file and ' of ' + file}"
-        super().__init__(f"{place}: bash cannot parse this. Check its quotes, brackets and backslashes.")
+    def __init__(self, line: int) -> None:
+        super().__init__(f"line {line}: bash cannot parse this. Check its quotes, brackets and backslashes.")
         self.line = line
 
 
@@ -118,6 +119,8 @@ class Scanner(ABC):
                 depth += (character == nesting[:1]) - (character == nesting[1:])
                 parts.append(Text(character, quoted))
                 self.at += 1
+        if ends == WORD_ENDS and (found := self.match(PLACEHOLDER)):
+            parts.append(Opaque(found[0], True))
         return tuple(parts)
 
     def arithmetic(self, ends: str = ")") -> Parts:

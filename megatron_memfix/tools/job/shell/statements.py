@@ -161,10 +161,8 @@ class Statements(Shell):
 
         outcome: Outcome = True
         for word in self.words(loop.values, lists_files=True):
-            if word.loose:
-                outcome = self._repeat(partial(cause_of, word.text), partial(turn, word))
-            else:
-                outcome = turn(word)
+            step = partial(turn, word)
+            outcome = self._repeat(partial(cause_of, word.text), step) if word.loose else step()
         return outcome
 
     def _while(self, loop: syntax.While) -> Outcome:

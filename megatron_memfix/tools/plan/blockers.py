@@ -1,0 +1,48 @@
+"""The flags that shut a patch out, and what a job would need without them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from megatron_memfix.rules import support
+from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.plan import memory, overhead, refusals, standing
+from megatron_memfix.tools.plan.architecture import Architecture
+from megatron_memfix.tools.plan.result import Finding
+
+# These say what is trained, or where a rollout runs.
+_PART_OF_THE_TASK = ("rlhf_type", "task_type", "target_modules", "modules_to_save", "vllm_mode", "use_ray")
+_OFF: dict[str, Any] = {"moe_token_dispatcher_type": "alltoall", "expert_tensor_parallel_size": 1}
+
+
+def _names(job: Job, model: Architecture) -> list[str]:
+    causes = standing.causes(job, model)
+    names = (cause.detail for patch in causes if patch != support.SEGMENTS for cause in causes[patch])
+    return [name for name in dict.fromkeys(names) if name in job.flags and name not in _PART_OF_THE_TASK]
+
+
+def switched_off(job: Job, model: Architecture) -> dict[str, Any]:
+    """Those that a later flag can switch off. The others, such as --fp8_format, can only be removed."""
+    names = _names(job, model)
+    return {name: _OFF.get(name, False) for name in names if name in _OFF or job.flags[name] is True}
+
+
+def check(job: Job, model: Architecture) -> Iterator[Finding]:
+    """The fewest whose removal makes the job fit."""
+
+    def without(names: list[str]) -> Job:
+        return replace(job, flags={name: value for name, value in job.flags.items() if name not in names})
+
+    def fits(names: list[str]) -> bool:
+        changed = without(names)
+        return not any(refusals.check(changed, model)) and memory.estimate(changed, model, patched=True).fits
+
+    if not (names := _names(job, model)) or not fits(names):
+        return
+    for name in list(names):
+        if fits(fewer := [each for each in names if each != name]):
+            names = fewer
+    needed_gib = memory.estimate(without(names), model, patched=True).needed_gib
+    flags, tight = " and ".join(f"--{name}" for name in names), " (tight)" * overhead.is_tight(job, needed_gib)
+    message = f"Without {flags}, it fits this layout with memfix and needs {needed_gib:.1f} GiB{tight}."
+    yield Finding("warning", message, f"Remove {'them' if names[1:] else 'it'}, if the job can do without.")
