@@ -19,6 +19,8 @@ from megatron_memfix.tools.plan.state import Tuning
 REPADDED_PACKS = 4
 # Per token and expert: the fused permutation's two int32 values.
 ROW_MAP_BYTES = 8
+# The release of mcore-bridge that was current while swift 4.1 was.
+LAST_SHARDED_DELTA_NET = (1, 2, 2)
 
 
 def repads_packs(job: Job) -> bool:
@@ -166,8 +168,14 @@ class LayerMemory:
 
     @property
     def delta_net_input(self) -> float:
-        """A gated delta net gathers the sequence before its norm."""
-        return self._normed_input("in_proj") * self.gathered / self.hidden
+        return self._normed_input("in_proj") * self._delta_net_rows / self.hidden
+
+    @property
+    def _delta_net_rows(self) -> float:
+        """One copy of its input or output. Later releases of mcore-bridge gather the sequence around the whole net."""
+        job = self.job
+        is_early = job.bridge_version <= LAST_SHARDED_DELTA_NET if job.bridge_version else job.version[:2] == (4, 1)
+        return self.hidden if is_early and not wraps_hugging_face_delta_net(job) else self.gathered
 
     @cached_property
     def _delta_rule_kept(self) -> float:
@@ -199,7 +207,7 @@ class LayerMemory:
                 convolution_output=query + key + value,
                 contiguous_gate=output,
                 output=0 if self._input_copies("out_proj") == 1 else output,
-                projected_outputs=self._outputs("out_proj") * self.gathered,
+                projected_outputs=max(self._outputs("out_proj") * self._delta_net_rows, self.gathered),
             )
             norm_backward = total(
                 kept=self._gated_norm_kept,
