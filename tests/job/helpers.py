@@ -4,6 +4,7 @@ from pathlib import Path
 
 from megatron_memfix.tools import job
 from megatron_memfix.tools.job import model_config
+from megatron_memfix.tools.plan import command
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -23,8 +24,12 @@ def isolate(monkeypatch, home):
 
 def read(*arguments):
     parser = argparse.ArgumentParser()
-    job.add_options(parser)
+    command.add_arguments(parser)
     return job.read(parser.parse_args([str(argument) for argument in arguments]))
+
+
+def said(result):
+    return " ".join(f"{finding.message} {finding.fix}" for finding in result.findings)
 
 
 def write(text, name="train.sh"):

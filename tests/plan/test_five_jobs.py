@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.five_jobs import JOBS, read_example, with_suggestion
 from megatron_memfix.tools.plan.command import plan
+from tests.job.helpers import said
 
 SAID = {
     "qwen3_vl_235b_lora.sh": [
@@ -30,10 +31,6 @@ SAID = {
     ],
     "internvl35_2b.sh": ["pads every sample", "9.3 GiB, at any resolution", "16,384", "the patches do not apply"],
 }
-
-
-def said(result):
-    return " ".join(f"{finding.message} {finding.fix}" for finding in result.findings)
 
 
 @pytest.mark.parametrize("name", JOBS)

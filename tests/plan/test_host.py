@@ -34,7 +34,7 @@ def test_the_reference_job_as_written_fits_262144_tokens_on_swift_3_11():
         ("3.11", {}, set(), 2 + 9 * 8),
         ("3.11", {}, {"vision"}, 2 + 9 * 4),
         ("3.11", {"dataloader_prefetch_factor": 1}, {"vision"}, 2 + 9 * 4),
-        ("3.11", {"streaming": True}, {"vision"}, 2 + 41 * 4),
+        ("3.11", {"streaming": True}, {"vision"}, 0.5 + 11 * 4),  # swift then starts one worker
         ("3.12", {"dataloader_prefetch_factor": 1}, {"vision"}, 2 + 5 * 4),
         ("4.6", {"dataloader_pin_memory": False}, {"vision"}, 2 + 9 * 2.7),
         ("4.6", {"dataloader_num_workers": 0}, {"vision"}, 4),

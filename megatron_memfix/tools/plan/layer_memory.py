@@ -151,8 +151,10 @@ class LayerMemory:
         if shape.kind == "latent":
             inputs = total(query=query, key_and_value=key + value, up_projection=(key + value) / 2)
         else:
+            # Ranks that share a KV head gather the whole projection, and V is a view of it.
+            whole = self._sharded(attention.matrices[0].outputs) * self.layout.tp
             inputs = total(
-                projection=query + key + value,
+                projection=whole if shape.key_heads < self.layout.tp else query + key + value,
                 norm_inputs=query + key if attention.normed else 0,
                 rotated=query + key,
                 gate_and_its_sigmoid=2 * output + self.fp32(output) if shape.gated else 0,

@@ -35,7 +35,7 @@ def estimate(job: Job, model: Architecture, patched: bool, saving_all: bool = Fa
     host_gib = overhead.host_gib(job, model, max(stage.host for stage in stages) / GIB, active)
     options = (Memory.of(job, {name: _gib(live) for name, live in s.moments.items()}, host_gib, active) for s in stages)
     memory = max(options, key=lambda memory: memory.needed_gib)
-    if patched and not saving_all and overhead.is_tight(job, memory.needed_gib):
+    if patched and not saving_all and memory.fits and overhead.is_tight(job, memory.needed_gib):
         return replace(memory, needed_gib=estimate(job, model, patched, saving_all=True).needed_gib)
     return memory
 

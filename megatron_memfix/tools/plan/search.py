@@ -117,15 +117,17 @@ class _Search:
 
 
 def _savings(job: Job, model: Architecture) -> Iterator[Change]:
+    if Layout.of(job).tp > 1 and not job.flag("sequence_parallel"):
+        yield Change({"sequence_parallel": True}, CHANGE_COST / 5, "sequence parallelism")
     # By swift's own example, full recompute of a Mamba hybrid loses LoRA's gradients.
     if any(job.flag(name) != value for name, value in FULL_RECOMPUTE.items()) and not model.has_mamba:
         yield Change(FULL_RECOMPUTE, 0.1 if job.flag("recompute_granularity") == "full" else 0.3, "full recompute")
     if job.flag("micro_batch_size") > 1 and job.flag("loss_type") != "real":
         yield Change({"micro_batch_size": 1}, CHANGE_COST, "micro-batch 1")
     can_offload = job.flag("optimizer") == "adam" and job.flag("use_distributed_optimizer")
-    if job.flag("tuner_type") == "full" and can_offload and not job.flag("use_megatron_fsdp"):  # noqa: SIM102
-        if any(job.flag(name) != value for name, value in OFFLOAD.items()):
-            yield Change(OFFLOAD, 0.6, "optimizer on the host")
+    can_offload &= job.flag("tuner_type") == "full" and not job.flag("use_megatron_fsdp")
+    if can_offload and any(job.flag(name) != value for name, value in OFFLOAD.items()):
+        yield Change(OFFLOAD, 0.6, "optimizer on the host")
     if off := blockers.switched_off(job, model):
         yield Change(off, 2 * CHANGE_COST, "no flag that shuts a patch out")
     loaders_gib = job.gpus_per_node * loaders.held_gib(job, model, standing.active(job, model))
@@ -167,12 +169,12 @@ def _layout_change(job: Job, now: Layout, new: Layout, model: Architecture) -> C
     cost += sum(DOUBLING_COST[kind] * max(math.log2(size / getattr(now, kind)), 0) for kind, size in sizes.items())
     if model.experts and job.version >= (3, 7) and (now.etp > 1 or (job.version < layout.OWN_ETP_SINCE and new.tp > 1)):
         flags[FLAGS["etp"]] = 1
-    if new.tp > 1 and not job.flag("sequence_parallel"):
+    if new.tp not in (1, now.tp) and not job.flag("sequence_parallel"):
         flags["sequence_parallel"] = True
     layers, last = len(model.layers), job.flag(UNEVEN_STAGES[1])
-    if new.pp > 1 and (layers % new.pp or last) and not (last and new.pp == now.pp):  # noqa: SIM102
-        if left := layout.last_stage_layers(layers, new.pp):
-            flags[UNEVEN_STAGES[1]] = left
+    is_uneven = new.pp != now.pp if last else layers % new.pp
+    if new.pp > 1 and is_uneven and (left := layout.last_stage_layers(layers, new.pp)):
+        flags[UNEVEN_STAGES[1]] = left
     if (batch := job.flag("global_batch_size")) % (unit := refusals.batch_unit(job, new)):
         flags["global_batch_size"], cost = -(-batch // unit) * unit, cost + 1  # another batch trains differently
     note = " x ".join(f"{kind.upper()} {size}" for kind, size in sizes.items() if size > 1)

@@ -102,7 +102,7 @@ class State:
     optimizer: float
     master_weights: float  # the part of the optimizer that exists before its first step
     host: float
-    buffer_copy: float  # DDP's parameter buffer, while the loaded weights still exist
+    buffer_copy: float  # the second copy while DDP fills its parameter buffer, or the whole model before FSDP shards it
 
     @classmethod
     def of(cls, job: Job, layout: Layout, count: Parameters) -> "State":
@@ -128,13 +128,14 @@ class State:
         weights, gradients = (
             _under_fsdp(job, layout, count) if job.flag("use_megatron_fsdp") else (count.held, count.trained)
         )
+        largest_buffer = max(count.trained_dense, count.trained_experts) * sharded
         return cls(
             weights=weights * element + count.quantisable * fp8_copies,
             gradients=gradients * gradient,
             optimizer=owned * (1 - offloaded) * (master + moments + widened),
             master_weights=owned * (1 - offloaded) * master,
             host=owned * offloaded * 16,
-            buffer_copy=max(count.trained_dense, count.trained_experts) * element * sharded,
+            buffer_copy=element * (count.held if job.flag("use_megatron_fsdp") else largest_buffer),
         )
 
 

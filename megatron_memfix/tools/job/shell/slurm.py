@@ -14,7 +14,8 @@ _OPTIONS = {
 
 
 def variables(script: str) -> dict[str, str]:
-    options, found = " ".join(_LINE.findall(script)), {}
+    options = " ".join(_LINE.findall(script))
+    found: dict[str, str] = {}
     for option, names in _OPTIONS.items():
         if counts := re.findall(rf"(?<!\S){option}(\d{{1,6}})(?!\S)", options):
             found |= dict.fromkeys(names, counts[-1])

@@ -57,8 +57,8 @@ class Statements(Shell):
         match statement:
             case syntax.Simple():
                 return self.command(statement)
-            case syntax.Redirected(body, redirects):
-                return self.redirected(redirects, lambda: self.statement(body))
+            case syntax.Redirected(inner, redirects):
+                return self.redirected(redirects, partial(self.statement, inner))
             case syntax.Pipeline(commands, negated):
                 outcome = self._pipeline(commands) if commands[1:] else self.statement(commands[0])
                 return negate(outcome) if negated else outcome

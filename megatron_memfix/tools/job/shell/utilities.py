@@ -66,7 +66,8 @@ def formatted(shell: Shell, texts: list[str]) -> str:
     kinds = [piece for piece in pieces[1::2] if piece != "%%"]
     if cause_of(template) or set(kinds) - {"%s", "%d"}:
         return hole(cause_of(template) or shell.not_followed(f"printf {template}"))
-    written, left = [], values[::-1]
+    written: list[str] = []
+    left = values[::-1]
     while not written or (left and kinds):
         shell.allowance.spend(shell.line, len(pieces) / 4, len(template))
         for place, piece in enumerate(pieces):
