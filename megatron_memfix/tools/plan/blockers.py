@@ -42,7 +42,8 @@ def check(job: Job, model: Architecture) -> Iterator[Finding]:
     for name in list(names):
         if fits(fewer := [each for each in names if each != name]):
             names = fewer
-    needed_gib = memory.estimate(without(names), model, patched=True).needed_gib
+    changed = without(names)
+    needed_gib = memory.with_least_need(changed, model, memory.estimate(changed, model, patched=True)).needed_gib
     flags, tight = " and ".join(f"--{name}" for name in names), " (tight)" * overhead.is_tight(job, needed_gib)
     message = f"Without {flags}, it fits this layout with memfix and needs {needed_gib:.1f} GiB{tight}."
     yield Finding("warning", message, f"Remove {'them' if names[1:] else 'it'}, if the job can do without.")

@@ -22,6 +22,7 @@ from megatron_memfix.tools.plan import (
     outlook,
     screen,
     search,
+    speed,
     unmodelled,
 )
 from megatron_memfix.tools.plan.result import Result
@@ -75,6 +76,7 @@ def plan(job: Job) -> Result:
     if job.trainer != "megatron":
         return deepspeed.plan(job, model)
     stock, patched = (memory.estimate(job, model, patched) for patched in (False, True))
+    patched = memory.with_least_need(job, model, patched)
     found = findings.check(job, model)
     result = Result(job, "modelled", stock, patched, found, unmodelled=unmodelled.check(job, model))
     if result.can_start:
@@ -83,6 +85,7 @@ def plan(job: Job) -> Result:
             guesses.check(job, model, patched, True),
         )
         found = [*stock_guesses, *memfix_guesses, *found, *outlook.check(job, model, stock, patched)]
+        found += speed.findings(job, model)
         result = replace(result, stock_guesses=stock_guesses, memfix_guesses=memfix_guesses)
     suggestions = [] if result.can_start and search.fits_surely(job, patched) else search.suggest(job, model)
     return replace(result, findings=findings.in_order(found), suggestions=suggestions)

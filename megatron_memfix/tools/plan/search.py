@@ -86,7 +86,7 @@ class _Search:
             changed = job.with_flags(flags)
             if memory.lasting_gib(changed, model) > job.gpu_gib or any(refusals.check(changed, model)):
                 continue
-            planned = memory.estimate(changed, model, patched=True)
+            planned = memory.with_least_need(changed, model, memory.estimate(changed, model, patched=True))
             if planned.fits:
                 note = ", ".join(change.note for change in changes if change.note)
                 suggestion = Suggestion(self._spelt(flags), planned.reserved_gib, job.gpus, planned.needed_gib, note)

@@ -29,6 +29,7 @@ _ACTIVATES = re.compile(
     r"(?:^|/)(?:activate|conda\.sh|mamba\.sh|\.bashrc|\.bash_profile|\.?profile|modules\.sh)$|/Ascend/"
 )
 _ACTIVATING_OUTPUT = ("$(conda...)", "$(mamba...)", "$(micromamba...)", "$(pyenv...)", "$(ssh-agent...)")
+_COMMENT, _COSTS_PARSING = re.compile(r"(?m)^[ \t]*#.*"), re.compile(r"\w+|[\n;&|$'\"\\`]")
 _READ_LATER = (".yaml", ".yml", ".json", ".sh", ".env")
 
 
@@ -75,7 +76,7 @@ class Interpreter(Statements):
             self.flow, self.in_function = outer
 
     def _run_text(self, text: str, first_line: int) -> Outcome:
-        self.allowance.spend(self.line, len(text) / 25)
+        self.allowance.spend(self.line, len(_COSTS_PARSING.findall(_COMMENT.sub("", text))) / 2, len(text))
         block, faulty_line, damaged = _parse(text, first_line)
         self.damaged += damaged
         outcome = self.block(block)
