@@ -20,7 +20,8 @@ from megatron_memfix.tools.plan.refusals import FULL_RECOMPUTE
 from megatron_memfix.tools.plan.result import Memory, Suggestion
 
 SHOWN = 3
-MOST_ESTIMATES = 600
+MOST_ESTIMATES = 120
+LAST_RESORTS = 40  # After that, only layouts with every saving are tried.
 PROBED_LAYOUTS = 24
 OFFLOAD = {"optimizer_cpu_offload": True, "use_precision_aware_optimizer": True, "optimizer_offload_fraction": 1.0}
 # Roughly what a doubling costs in step time, as a share. Only the order that they give matters.
@@ -34,6 +35,7 @@ class Change:
     flags: dict[str, Any]
     cost: float = 0
     note: str = ""
+    family: tuple[int, ...] = ()  # a layout's TP, PP and CP
 
 
 def fits_surely(job: Job, planned: Memory) -> bool:
@@ -76,15 +78,23 @@ class _Search:
         job, model = self.job, self.model
         options = [self.layouts, *([Change({}), each] for each in self.savings)]
         could_fit = cache(self._could_fit)
+        # More EP only takes weights off a card, so a family is hopeless if its last layout is.
+        last_of = {each.family: each for each in self.layouts}
         found: list[tuple[set[str], Suggestion]] = []
         tight: list[Suggestion] = []
         estimates = 0
         for changes in sorted(itertools.product(*options), key=lambda changes: sum(each.cost for each in changes)):
             flags = {name: value for change in changes for name, value in change.flags.items()}
-            if any(earlier <= flags.keys() for earlier, _ in found) or not could_fit(changes[0]):
+            if estimates >= MOST_ESTIMATES and not all(change.flags for change in changes[1:]):
+                continue
+            if any(earlier <= flags.keys() for earlier, _ in found) or not could_fit(last_of[changes[0].family]):
                 continue
             changed = job.with_flags(flags)
-            if memory.lasting_gib(changed, model) > job.gpu_gib or any(refusals.check(changed, model)):
+            if (
+                memory.lasting_gib(changed, model) > job.gpu_gib
+                or any(refusals.check(changed, model))
+                or not could_fit(changes[0])
+            ):
                 continue
             planned = memory.with_least_need(changed, model, memory.estimate(changed, model, patched=True))
             if planned.fits:
@@ -94,7 +104,8 @@ class _Search:
                     found.append((set(flags), suggestion))
                 elif suggestion.flags:
                     tight.append(replace(suggestion, note=f"{note} (tight)"))
-            if len(found) == wanted or (estimates := estimates + 1) == MOST_ESTIMATES:
+            estimates += 1
+            if len(found) == wanted or estimates >= MOST_ESTIMATES + LAST_RESORTS * (not found):
                 break
         return [suggestion for _, suggestion in found] or tight[:1]
 
@@ -178,4 +189,4 @@ def _layout_change(job: Job, now: Layout, new: Layout, model: Architecture) -> C
     if (batch := job.flag("global_batch_size")) % (unit := refusals.batch_unit(job, new)):
         flags["global_batch_size"], cost = -(-batch // unit) * unit, cost + 1  # another batch trains differently
     note = " x ".join(f"{kind.upper()} {size}" for kind, size in sizes.items() if size > 1)
-    return Change(flags, cost, note or "no model parallelism")
+    return Change(flags, cost, note or "no model parallelism", (new.tp, new.pp, new.cp))
