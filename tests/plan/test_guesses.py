@@ -78,7 +78,7 @@ INLINE = {"messages": [{"role": "user", "content": [{"type": "video", "video": "
         ("a.jsonl", "\ufeff" + f"{json.dumps(IMAGE)}\r\n\r\n" * 3 + '{"cut', 0.5),
         ("a.json", json.dumps([IMAGE, TEXT], indent=1), 0.33),
         ("a.jsonl", json.dumps(INLINE), 0.99),
-        ("a.csv", f"query,images\n{'word ' * 800},a.png\n", 0.5),
+        ("a.csv", f"query,picture\n{'word ' * 800},a.png\n", 0.5),
     ],
     ids=["text", "images", "saved on Windows", "array", "inline video", "csv"],
 )

@@ -94,7 +94,7 @@ def test_the_gkd_job_that_died_making_its_teachers_logits():
         --vllm_gpu_memory_utilization 0.15 --vllm_tensor_parallel_size 8 --max_completion_length 8192
         --max_length 16000"""
     result = planned(flags, "--gpus 16 --gpu-memory 79.2 --swift-version 3.12.0")
-    assert verdicts(result) == ("does not fit", "does not fit") and result.stock.highs["weights"] > 30
+    assert set(verdicts(result)) == {"probably does not fit"} and result.stock.highs["weights"] > 30
 
 
 @pytest.mark.parametrize("flags", ["--beta 0", "--beta 1", "--beta 0.5", "--gkd_logits_topk 2"])

@@ -21,6 +21,11 @@ BYTES_A_TOKEN = 4
 # These have a tower whether or not it is wanted, so that it says nothing about the data.
 GENERAL_MODELS = ("qwen3_5", "gemma4", "llama4")
 _MEDIA_VARIABLE = re.compile(r"(?:VIDEO|IMAGE|FPS)_\w+|(?:MAX|MIN)_PIXELS|FPS|NFRAMES")
+# A column may have any name, since `--columns` renames it.
+_FILES = {
+    "image": re.compile(r"\.(?:png|jpe?g|webp|bmp)\b", re.IGNORECASE),
+    "video": re.compile(r"\.(?:mp4|avi|mov|mkv|webm)\b", re.IGNORECASE),
+}
 _BETWEEN_ROWS = re.compile(r"[\s,\[]*")
 
 
@@ -119,4 +124,4 @@ def _share_of(rows: list[dict[str, Any]], image: int, video: int) -> float:
 def _count(row: dict[str, Any], spelt: str, kind: str) -> int:
     listed = row.get(kind + "s") or row.get(kind)
     inline = len(re.findall(rf'<{kind}>|"type": "{kind}', spelt))
-    return max(len(listed) if isinstance(listed, list) else bool(listed), inline)
+    return max(len(listed) if isinstance(listed, list) else bool(listed), inline, len(_FILES[kind].findall(spelt)))

@@ -14,8 +14,8 @@ from megatron_memfix.tools.terminal import plain
 BAR_CELLS = 14
 SMALLEST_SHOWN_GIB = 0.05
 STYLES = {
-    **dict.fromkeys(("error", "does not fit", "cannot start"), "bold red"),
-    **dict.fromkeys(("warning", "tight", "depends", "may fit", "may not fit"), "bold yellow"),
+    **dict.fromkeys(("error", "does not fit", "probably does not fit", "cannot start"), "bold red"),
+    **dict.fromkeys(("warning", "tight", "depends", "may fit"), "bold yellow"),
     "fits": "bold green",
     "info": "cyan",
 }
@@ -50,7 +50,7 @@ def verdict(result: Result, memory: Memory) -> str:
     if memory.host_gib <= result.job.host_gib and overhead.is_tight(result.job, memory.needed_gib):
         return "tight"
     if result.unmodelled:
-        return "may fit" if memory.fits else "may not fit"
+        return "may fit" if memory.fits else "probably does not fit"
     return "fits" if memory.fits else "does not fit"
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.job.model_config import text_config
+from megatron_memfix.tools.plan import rlhf
 from megatron_memfix.tools.plan.architecture import Architecture
 from megatron_memfix.tools.plan.result import Finding
 
@@ -56,6 +57,8 @@ def _in_flags(job: Job) -> Iterator[tuple[str, str]]:
         yield "A pipeline layout string is not modelled, and is planned as an even split.", _TRACE
     if job.flag("use_megatron_fsdp"):
         yield "FSDP is not modelled beyond its shards and two gathered layers.", _FIRST_STEPS
+    if rlhf.vllm_bytes(job):
+        yield "A colocated vLLM is not modelled beyond its share of the card, which it is taken to fill.", _FIRST_STEPS
     if job.flag("use_ray"):
         yield "Ray's placement is not modelled: every part of the job is planned on every card.", _FIRST_STEPS
     if job.teacher_name and not job.teacher_config:
