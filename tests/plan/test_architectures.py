@@ -30,6 +30,7 @@ def test_a_mamba_hybrid_holds_its_own_parameters():
     model = architecture.read(NEMOTRON)
     assert model.parameters == pytest.approx(31.6e9, rel=0.005) and sum(layer.is_moe for layer in model.layers) == 23
     assert result.stock.terms["weights"] == pytest.approx(11, abs=0.3) and verdicts(result) == ("may fit", "may fit")
+    assert planned(f"{LORA} {EP} 8 {PACKED} --max_length 65536", with_config(NEMOTRON)).memfix.peak_gib > 11
     names = {"M": "mamba", "E": "moe", "*": "attention"}
     listed = {"layers_block_type": [names[letter] for letter in NEMOTRON["hybrid_override_pattern"]]}
     assert architecture.read(NEMOTRON | listed | {"hybrid_override_pattern": None}) == model

@@ -200,6 +200,8 @@ class LayerMemory:
 
     def attention_moments(self) -> list[float]:
         """The candidates for attention's worst moment, each with all that it keeps then."""
+        if not self.layer.attention.matrices:
+            return [self.hidden]
         shape, (query, key, value, output) = self.layer.attention.shape, self.heads
         if shape.kind == "linear":
             repeated_key = key * shape.heads / shape.key_heads
