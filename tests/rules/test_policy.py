@@ -3,6 +3,7 @@
 import pytest
 
 from megatron_memfix.rules import policy, sizing
+from megatron_memfix.tools.plan.moe_tile import Tile
 from megatron_memfix.tools.plan.tiled_layer import TiledLayer
 from tests.sizing.test_estimates import LAYOUTS, MODELS, TUNERS, job_of, layers_of
 
@@ -31,7 +32,7 @@ def test_the_budget_of_a_tiled_layer_is_at_least_the_plan(model):
     for flags in (f"{layout} {tuner}" for layout in LAYOUTS for tuner in TUNERS):
         for layer, shape in ways(model, flags, 524288):
             tiled = TiledLayer(layer, shape.tiling)
-            assert tiled.budgeted >= tiled.worst(0).total + tiled.hidden, (flags, shape.tiling)
+            assert tiled.budgeted >= tiled.worst(Tile()).total + tiled.hidden, (flags, shape.tiling)
 
 
 @pytest.mark.parametrize(("room", "count"), [(30, 0), (29, 1), (21, 1), (20, 2), (12, 2), (11, 3), (0, 3)])

@@ -12,6 +12,7 @@ from megatron_memfix.tools.job.model_config import BUNDLED
 from megatron_memfix.tools.plan import architecture, memory
 from megatron_memfix.tools.plan.layer_memory import LayerMemory
 from megatron_memfix.tools.plan.layout import Layout
+from megatron_memfix.tools.plan.moe_tile import Tile
 
 MODELS = sorted(file.stem for file in BUNDLED.glob("*.json"))
 SP = "--sequence_parallel true"
@@ -47,20 +48,20 @@ def test_the_budget_is_at_least_the_plan(model):
             # Without the margin for unknown layers, which a measurement may take away.
             shape, tokens = replace(layer.shape, known=True), int(layer.tokens)
             budgeted = sizing.layer_bytes(shape, tokens, layer.job.flag("micro_batch_size"))
-            assert budgeted >= layer.worst(0).total, flags
-            assert budgeted + sizing.tile_bytes(shape, int(layer.rows)) >= layer.worst(layer.rows).total, flags
+            assert budgeted >= layer.worst(Tile()).total, flags
+            assert budgeted + sizing.tile_bytes(shape, int(layer.rows)) >= layer.worst(Tile(layer.rows)).total, flags
             assert policy.room_before_layer(shape, tokens, budgeted, set(), 1) >= layer.worst().total, flags
 
 
 @pytest.mark.parametrize("model", [model for model in MODELS if model != "GLM-5"])  # a plan omits DSA's saved scores
 def test_the_budget_is_under_twice_the_plan_of_the_job_that_it_assumes(model):
     for layer in layers_of(job_of(model, TUNERS[-1])):
-        assert sizing.layer_bytes(replace(layer.shape, known=True), int(layer.tokens)) < 2 * layer.worst(0).total
+        assert sizing.layer_bytes(replace(layer.shape, known=True), int(layer.tokens)) < 2 * layer.worst(Tile()).total
 
 
 def test_sparse_attention_has_room_for_two_copies_of_the_indexers_scores():
     for layer in layers_of(job_of("GLM-5", f"{TP} 8 {SP}", "--gpus 64 --max-length 32768")):
-        assert layer.budgeted > layer.worst(0).total > 2 * 32 * 32768**2 * 4
+        assert layer.budgeted > layer.worst(Tile()).total > 2 * 32 * 32768**2 * 4
 
 
 @pytest.mark.parametrize("loss", memory.LOGIT_BYTES)
