@@ -47,11 +47,17 @@ def verdict(result: Result, memory: Memory) -> str:
         return "cannot start"
     if result.stock_guesses if memory is result.stock else result.memfix_guesses:
         return "depends"
-    if memory.host_gib <= result.job.host_gib and overhead.is_tight(result.job, memory.needed_gib):
+    lacks_only_card = memory.used_gib > result.job.gpu_gib and memory.host_gib <= result.job.host_gib
+    if (memory.fits or lacks_only_card) and overhead.is_tight(result.job, _need(memory)):
         return "tight"
     if result.unmodelled:
         return "may fit" if memory.fits else "probably does not fit"
     return "fits" if memory.fits else "does not fit"
+
+
+def _need(memory: Memory) -> float:
+    """A run that did not fit has shown that it could not give up enough."""
+    return memory.needed_gib if memory.fits else memory.used_gib
 
 
 def _beside_the_verdict(result: Result) -> list[Finding]:
@@ -76,10 +82,10 @@ def _heading(result: Result) -> Text:
 
 
 def _cause(job: Job, memory: Memory) -> str:
-    needs = f"It needs {memory.needed_gib:,.1f} of {job.gpu_gib:g} GiB"
-    if memory.needed_gib > job.gpu_gib:
+    needs = f"It needs {_need(memory):,.1f} of {job.gpu_gib:g} GiB"
+    if _need(memory) > job.gpu_gib:
         term = max(memory.terms, key=memory.terms.__getitem__)
-        needs += ", and so may not fit" * overhead.is_tight(job, memory.needed_gib)
+        needs += ", and so may not fit" * overhead.is_tight(job, _need(memory))
         needs += f". The largest part is {_lower(TERMS[term])}: {memory.terms[term]:,.1f}"
     if memory.host_gib > job.host_gib:
         needs += f". A node needs {memory.host_gib:,.0f} of {job.host_gib:,g} GiB of host memory"
@@ -121,9 +127,9 @@ def _memory_table(result: Result, block: str) -> Table:
     peaks = (cell for memory in sides for cell in (cells(memory.peak_gib)[0], Text(memory.moment, "not bold dim")))
     table.add_row("Peak, without those in ( )", *peaks, style="bold")
     table.add_row("CUDA, NCCL and fragments", *(cell for m in sides for cell in cells(m.used_gib - m.peak_gib)))
-    if any(memory.used_gib - memory.needed_gib >= SMALLEST_SHOWN_GIB for memory in sides):
-        table.add_row("Given up if room is short", *(c for m in sides for c in cells(m.needed_gib - m.used_gib)))
-    table.add_row(f"Needed, of {job.gpu_gib:g}", *(c for m in sides for c in cells(m.needed_gib)), style="bold")
+    if any(memory.used_gib - _need(memory) >= SMALLEST_SHOWN_GIB for memory in sides):
+        table.add_row("Given up if room is short", *(c for m in sides for c in cells(_need(m) - m.used_gib)))
+    table.add_row(f"Needed, of {job.gpu_gib:g}", *(c for m in sides for c in cells(_need(m))), style="bold")
     host = f"Host, of {job.host_gib:g} a node" + " (assumed)" * ("host_gib" in job.assumed)
     table.add_row(
         host, *(c for m in sides for c in (Text(f"{m.host_gib:.0f}", "red" * (m.host_gib > job.host_gib)), ""))

@@ -17,20 +17,19 @@ _SHELLS = ("bash", "sh", "zsh", "dash")
 class _Watcher:
     """Acts at an import, since Python cannot exit cleanly from a .pth file, whose search path is unfinished too."""
 
-    def __init__(self, options: str) -> None:
-        self.options = options
+    is_idle = False  # while a plan is made, and once it is known that none is asked for
 
     def find_spec(self, name: str, *_: object) -> None:
-        if name in _FIRST_IMPORTS:
-            sys.meta_path.remove(self)
-            _take_over(self.options, starts_megatron=name == "megatron.core")
-            sys.meta_path.insert(0, self)
+        if name in _FIRST_IMPORTS and not self.is_idle:
+            self.is_idle = True
+            if (options := _asked()) is not None:
+                _take_over(options, starts_megatron=name == "megatron.core")
+                self.is_idle = False
 
 
 def watch() -> None:
     """Plans this process's command as soon as it starts, if the variable asks for that."""
-    if (options := _asked()) is not None:
-        sys.meta_path.insert(0, _Watcher(options))
+    sys.meta_path.insert(0, _Watcher())
 
 
 def plan_now() -> None:
