@@ -68,7 +68,14 @@ def test_the_planner_credits_no_patch_that_a_rule_stops(rule, sign):
     else:
         job = job.with_flags({"megatron_extra_kwargs": json.dumps({sign.option: sign.example})})
     features = {feature for feature, patch in support.FEATURES.items() if patch in rule.patches}
-    also = {"recompute"} if rule is support.CHECKPOINTS_IN_ATTENTION else set()
+    # One value can turn on two rules.
+    also = {
+        name
+        for other in support.RULES
+        for s in other.signs
+        if s.name == sign.name and s.holds(sign.example)
+        for name in other.patches
+    }
     assert everything - standing.active(job, model) == {*rule.patches, *features, *also}
 
 

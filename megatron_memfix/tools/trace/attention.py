@@ -50,7 +50,7 @@ def core_attention(timeline: Timeline, query: Tensor, key: Tensor, value: Tensor
 
     ring = parallel_state.get_context_parallel_world_size()
     pairs = timing.causal_pairs(query.shape[:-2].numel(), len(query) * ring)
-    flops = timing.attention_flops(pairs, *query.shape[-2:], value.shape[-1])
+    flops = timing.attention_flops(pairs, query.shape[-2], query.shape[-1], value.shape[-1])
     timeline.kernel(0, flops, is_attention=True)
     output = _Flash.apply(query, key, value, ring)
     if output.requires_grad:

@@ -40,7 +40,7 @@ def attention_flops(op: OpOverload, args: tuple) -> float:
     (_, keys), (behind, ahead), _ = args[-3:]
     queries = query.shape[:2].numel()
     pairs = timing.causal_pairs(queries, keys, behind) if ahead == 0 else queries * keys
-    forward = timing.attention_flops(pairs, *query.shape[2:], value.shape[3])
+    forward = timing.attention_flops(pairs, query.shape[2], query.shape[3], value.shape[3])
     return forward if is_forward else forward * timing.ATTENTION_BACKWARD_PASSES
 
 
