@@ -10,7 +10,7 @@ import pytest
 from benchmarks.plan_accuracy import FULL, published_errors
 from megatron_memfix.tools import cli
 from megatron_memfix.tools.cli import main
-from megatron_memfix.tools.plan import architecture, memory, search
+from megatron_memfix.tools.plan import architecture, memory, reach
 from megatron_memfix.tools.plan.command import plan
 from tests.job.helpers import EXAMPLES, read, write
 
@@ -32,7 +32,7 @@ def test_json_follows_the_contract(capsys):
         assert sum(side["terms"].values()) == pytest.approx(side["peak_gib"], abs=0.01)
         assert side["reserved_gib"] > side["peak_gib"] and side["fits"] is False
     assert {tuple(finding) for finding in result["findings"]} == {("severity", "message", "fix")}
-    assert {tuple(suggestion) for suggestion in result["suggestions"]} == {("flags", "reserved_gib")}
+    assert {tuple(suggestion) for suggestion in result["suggestions"]} == {("flags", "reserved_gib", "gpus")}
 
 
 def test_exit_status(capsys):
@@ -68,6 +68,9 @@ def test_planning_imports_no_torch():
         (f"{DENSE} --tensor_model_parallel_size 8", "error", "heads"),
         (f"{MOE} 4096 --pipeline_model_parallel_size 2", "error", "EP"),
         (f"{DENSE} --global_batch_size 12", "error", "12"),
+        (f"{MOE} 4096 --expert_model_parallel_size 4 --expert_tensor_parallel_size 2", "error", "LoRA on the experts"),
+        (f"{DENSE} --decoder_last_pipeline_num_layers 4", "error", "needs a pipeline"),
+        (f"rlhf --rlhf_type grpo {DENSE}", "error", "x generations = 64"),
         ("--model Qwen2.5-7B", "warning", "no --max_length"),
         ("--model Qwen3-VL-8B-Instruct --max_length 4096", "warning", "no image limit"),
         ("--model Qwen3-VL-8B-Instruct --max_length 512 --max_pixels 1003520", "warning", "allows 980 tokens"),
@@ -86,7 +89,6 @@ def test_findings(flags, severity, text):
 
 
 def test_what_is_not_modelled_is_said():
-    assert "rlhf` is not modelled" in str(plan(read(write(f"megatron rlhf {DENSE}"))).findings)
     config = read("--", *DENSE.split()).config | {"model_type": "novel"}
     job = read("--model-config", write(json.dumps(config), "novel.json"), "--", *DENSE.split())
     assert "architecture novel is unknown" in str(plan(job).findings)
@@ -102,8 +104,8 @@ def test_weights_of_qwen3_30b(ep, gib):
 def test_the_longest_length_fits_and_no_longer_one(patched):
     job = read("--gpus", 8, "--", *f"{MOE} 1024".split())
     model = architecture.read(job.config)
-    longest = search.longest_length(job, model, patched)
-    lengths = longest, longest + search.LENGTH_STEP
+    longest = reach.longest_length(job, model, patched)
+    lengths = longest, longest + reach.LENGTH_STEP
     assert [memory.estimate(job.with_length(length), model, patched).fits for length in lengths] == [True, False]
 
 

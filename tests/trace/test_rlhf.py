@@ -1,5 +1,6 @@
 """Traces of `megatron rlhf`: against a real CPU run of the same trainer, and at the lengths that the docs give."""
 
+import tempfile
 from dataclasses import replace
 
 import pytest
@@ -15,7 +16,10 @@ TOKENS, WORDS, WIDTH = 256, 16_384, 64
 
 
 def rlhf_job(words):
-    return replace(read_job(words.split()), command="rlhf")
+    options, _, flags = words.partition(" -- ")
+    with tempfile.NamedTemporaryFile("w", suffix=".sh") as script:
+        print("megatron rlhf", flags, file=script, flush=True)
+        return read_job([script.name, *options.split()])
 
 
 def tiny_job(tiny, flags):
@@ -31,7 +35,9 @@ def request(job, patched, device="fake"):
 @pytest.mark.slow
 @pytest.mark.extended
 def test_a_traced_grpo_step_peaks_as_a_real_one(tiny):
-    job = tiny_job(tiny, "--rlhf_type grpo --tuner_type full --num_generations 2 --global_batch_size 4")
+    job = tiny_job(
+        tiny, "--rlhf_type grpo --tuner_type lora --num_generations 2 --global_batch_size 4 --max_completion_length 64"
+    )
     traced, real = workers.run_all([request(job, True, device) for device in ("fake", "cpu")])
     assert traced.peak == pytest.approx(real.peak, rel=0.05)
     assert traced.patches["log_probs"]["calls"] == 2 * 3  # steps, and passes: reference, old policy and policy
@@ -71,8 +77,8 @@ def test_a_teacher_that_cannot_be_built_is_refused(flags, message):
 
 
 LONG = {
-    "grpo": "--max-length 262144 -- --model Qwen/Qwen3-30B-A3B --rlhf_type grpo --expert_model_parallel_size 8 "
-    "--global_batch_size 64",
+    "grpo": "--max-length 2048 -- --model Qwen/Qwen3-30B-A3B --rlhf_type grpo --expert_model_parallel_size 8 "
+    "--max_completion_length 260096 --global_batch_size 64",
     "gkd": "--max-length 131072 -- --model Qwen/Qwen3-8B --rlhf_type gkd --teacher_model Qwen/Qwen3-32B --lmbda 0 "
     "--tensor_model_parallel_size 4 --sequence_parallel true --global_batch_size 16",
 }
@@ -84,5 +90,11 @@ LONG = {
 def test_a_long_job_fits_eight_cards(kind):
     job = rlhf_job(f"--gpus 8 --gpu-memory 79.6 {LONG[kind]} --tuner_type lora {FULL}")
     trace = workers.run(request(job, True))
-    print(kind, trace.peak / GIB, trace.host / GIB, trace.patches)
+    print(
+        kind,
+        job.length,
+        trace.peak / GIB,
+        trace.host / GIB,
+        {k: sum(v.values()) / GIB for k, v in trace.moments.items()},
+    )
     assert trace.peak <= 68 * GIB

@@ -2,25 +2,40 @@
 
 import argparse
 import re
+import shlex
+from dataclasses import replace
 
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.errors import InputError
 from megatron_memfix.tools import job as jobs
-from megatron_memfix.tools.job import Job
+from megatron_memfix.tools import terminal
+from megatron_memfix.tools.job import Job, options
+from megatron_memfix.tools.job.launch import Launch
+from megatron_memfix.tools.job.ranges import LARGEST_SIZE
 from megatron_memfix.tools.job.releases import Version, parse_version
 from megatron_memfix.tools.plan import (
     architecture,
     deepspeed,
     findings,
+    guesses,
     memory,
     outlook,
     screen,
     search,
     speed,
+    unmodelled,
 )
 from megatron_memfix.tools.plan.result import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     jobs.add_options(parser)
+    parser.add_argument(
+        "--mean-length",
+        type=options.within(int, 1, LARGEST_SIZE),
+        metavar="N",
+        help="of the samples in an unpacked micro-batch (default: each is full)",
+    )
     parser.add_argument("--swift-version", type=_version, metavar="V", help="the job's ms-swift (default: the newest)")
 
 
@@ -34,20 +49,43 @@ def run(args: argparse.Namespace) -> int:
     return screen.show(plan(jobs.read(args)), args.json)
 
 
+def run_in_place(launch: Launch, given: str) -> int:
+    """For a `megatron` command under MEGATRON_MEMFIX=plan. This command's options may follow that word."""
+    from megatron_memfix.tools.job import this_machine
+
+    parser = argparse.ArgumentParser(prog=f"{settings.SWITCH}={settings.PLAN}")
+    add_arguments(parser)
+
+    def run() -> int:
+        try:
+            args = parser.parse_args(shlex.split(given))
+        except ValueError as error:
+            raise InputError(f"its options cannot be read: {error}.") from None
+        if args.source:
+            raise InputError(f"{args.source[0]!r} is not an option. The job's flags go on its own command line.")
+        this_machine.fill_in(launch, args)
+        core, bridge = map(this_machine.installed, ("megatron-core", "mcore-bridge"))
+        job = replace(options.job_of(launch, args), core_version=core, bridge_version=bridge)
+        return screen.show(plan(job), args.json)
+
+    return terminal.run(parser.prog, run)
+
+
 def plan(job: Job) -> Result:
     model = architecture.read(job.config)
     if job.trainer != "megatron":
         return deepspeed.plan(job, model)
     stock, patched = (memory.estimate(job, model, patched) for patched in (False, True))
+    patched = memory.with_least_need(job, model, patched)
     found = findings.check(job, model)
-    can_start = all(finding.severity != "error" for finding in found)
-    if can_start:
-        found += [
-            *outlook.pressures(job, model, stock, patched),
-            *outlook.reach(job, model),
-            *speed.findings(job, model),
-        ]
-    suggestions = [] if can_start and search.fits_surely(job, patched) else search.suggest(job, model)
-    return Result(
-        job, "modelled", stock, patched, findings.in_order(found), [each for each in suggestions if each.flags]
-    )
+    result = Result(job, "modelled", stock, patched, found, unmodelled=unmodelled.check(job, model))
+    if result.can_start:
+        stock_guesses, memfix_guesses = (
+            guesses.check(job, model, stock, False),
+            guesses.check(job, model, patched, True),
+        )
+        found = [*stock_guesses, *memfix_guesses, *found, *outlook.check(job, model, stock, patched)]
+        found += speed.findings(job, model)
+        result = replace(result, stock_guesses=stock_guesses, memfix_guesses=memfix_guesses)
+    suggestions = [] if result.can_start and search.fits_surely(job, patched) else search.suggest(job, model)
+    return replace(result, findings=findings.in_order(found), suggestions=suggestions)

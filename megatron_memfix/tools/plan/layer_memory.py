@@ -20,6 +20,8 @@ from megatron_memfix.tools.plan.state import Tuning
 REPADDED_PACKS = 4
 # Per token and expert: the fused permutation's two int32 values.
 ROW_MAP_BYTES = 8
+# The release of mcore-bridge that was current while swift 4.1 was.
+LAST_SHARDED_DELTA_NET = (1, 2, 2)
 
 
 def repads_packs(job: Job) -> bool:
@@ -57,7 +59,7 @@ class LayerMemory:
     def __init__(self, job: Job, model: Architecture, layout: Layout, layer: Layer) -> None:
         self.job, self.model, self.layout, self.layer = job, model, layout, layer
         self.tuning = tuning = Tuning(job)
-        self.gathered_tokens = job.length * job.flag("micro_batch_size") / layout.cp
+        self.gathered_tokens = job.sample_length * job.samples / layout.cp
         self.tokens = self.gathered_tokens / (layout.tp if layout.sequence_parallel else 1)
         self.hidden = self.tokens * model.hidden * tuning.element  # one copy of the residual stream
         self.gathered = self.gathered_tokens * model.hidden * tuning.element
@@ -99,7 +101,7 @@ class LayerMemory:
     @cached_property
     def budgeted(self) -> int:
         """The runtime budget's estimate of this layer in the first step."""
-        return sizing.layer_bytes(self.shape, int(self.tokens), self.job.flag("micro_batch_size"))
+        return sizing.layer_bytes(self.shape, int(self.tokens), self.job.samples)
 
     def _sharded(self, width: float) -> float:
         return self.gathered_tokens * width / self.layout.tp * self.tuning.element
@@ -135,20 +137,25 @@ class LayerMemory:
             value = padding * self._sharded(shape.heads * shape.value_size)
             return key, key, value, value
         query = self._sharded(shape.heads * shape.key_size)  # packing pads MLA's output to this width
-        key, value = (self._sharded(shape.key_heads * size) for size in (shape.key_size, shape.value_size))
+        key_heads = max(shape.key_heads, self.layout.tp)  # a rank holds at least one
+        key, value = (self._sharded(key_heads * size) for size in (shape.key_size, shape.value_size))
         return query, key, value, query
 
     @cached_property
     def attention_kept(self) -> float:
         attention, (query, key, value, output) = self.layer.attention, self.heads
+        if not attention.matrices:
+            return 0
         shape, inward, outward = attention.shape, attention.matrices[0].name, attention.matrices[-1].name
         if shape.kind == "linear":
             return self._delta_rule_kept + self._gated_norm_kept + self._input_copies(outward) * output
         if shape.kind == "latent":
             inputs = total(query=query, key_and_value=key + value, up_projection=(key + value) / 2)
         else:
+            # Ranks that share a KV head gather the whole projection, and V is a view of it.
+            whole = self._sharded(attention.matrices[0].outputs) * self.layout.tp
             inputs = total(
-                projection=query + key + value,
+                projection=whole if shape.key_heads < self.layout.tp else query + key + value,
                 norm_inputs=query + key if attention.normed else 0,
                 rotated=query + key,
                 gate_and_its_sigmoid=2 * output + self.fp32(output) if shape.gated else 0,
@@ -158,14 +165,20 @@ class LayerMemory:
             layer_input=self._normed_input(inward),
             inputs=inputs,
             rotary_cosines_and_sines=2 * 2 * self.gathered_tokens * self.model.head_size * self.tuning.element,
-            scores=self._sharded(shape.heads * self.job.length) if keeps_scores else 0,
+            scores=self._sharded(shape.heads * self.job.sample_length) if keeps_scores else 0,
             output=self._input_copies(outward, held_anyway=True) * output,
         )
 
     @property
     def delta_net_input(self) -> float:
-        """A gated delta net gathers the sequence before its norm."""
-        return self._normed_input("in_proj") * self.gathered / self.hidden
+        return self._normed_input("in_proj") * self._delta_net_rows / self.hidden
+
+    @property
+    def _delta_net_rows(self) -> float:
+        """One copy of its input or output. Later releases of mcore-bridge gather the sequence around the whole net."""
+        job = self.job
+        is_early = job.bridge_version <= LAST_SHARDED_DELTA_NET if job.bridge_version else job.version[:2] == (4, 1)
+        return self.hidden if is_early and not wraps_hugging_face_delta_net(job) else self.gathered
 
     @cached_property
     def _delta_rule_kept(self) -> float:
@@ -187,6 +200,8 @@ class LayerMemory:
 
     def attention_moments(self) -> list[float]:
         """The candidates for attention's worst moment, each with all that it keeps then."""
+        if not self.layer.attention.matrices:
+            return [self.hidden]
         shape, (query, key, value, output) = self.layer.attention.shape, self.heads
         if shape.kind == "linear":
             repeated_key = key * shape.heads / shape.key_heads
@@ -197,7 +212,7 @@ class LayerMemory:
                 convolution_output=query + key + value,
                 contiguous_gate=output,
                 output=0 if self._input_copies("out_proj") == 1 else output,
-                projected_outputs=self._outputs("out_proj") * self.gathered,
+                projected_outputs=max(self._outputs("out_proj") * self._delta_net_rows, self.gathered),
             )
             norm_backward = total(
                 kept=self._gated_norm_kept,
@@ -224,7 +239,7 @@ class LayerMemory:
             one_ring_steps_gradients=query + key_value if steps > 1 else 0,
         )
         ring_forward = steps * (key_value + output)
-        index_scores = shape.index_heads * self.gathered_tokens * self.job.length * FP32_BYTES
+        index_scores = shape.index_heads * self.gathered_tokens * self.job.sample_length * FP32_BYTES
         indexer = total(scores=index_scores, rectified_scores=index_scores)
         return [self.kept_up_to_the_core + self.hidden + moment for moment in (flash_backward, ring_forward, indexer)]
 
@@ -245,7 +260,7 @@ class LayerMemory:
         """Of the dense MLP or the shared experts, with the norm before them."""
         inner = self._sharded(self.layer.mlp_width) * (2 + self._input_copies("linear_fc2"))
         if not self.layer.is_moe:
-            return self._normed_input("linear_fc1") + inner
+            return self._normed_input("linear_fc1") + inner if inner else 0
         shared = inner + self.hidden * self._input_copies("linear_fc1", held_anyway=True) if inner else 0
         return 2 * self.hidden + shared
 

@@ -75,6 +75,6 @@ def _layer_seconds(layer: LayerMemory) -> Seconds:
     rest = gemm_passes * gemms + passes * (moved + rings) + max(experts, all_to_alls)
     if (heads := shape.attention).kind == "linear":
         return Seconds(0, rest)
-    pairs = timing.causal_pairs(tokens, job.length)
+    pairs = timing.causal_pairs(tokens, job.sample_length)
     flops = timing.attention_flops(pairs, heads.heads, heads.key_size, heads.value_size) / layout.tp
     return Seconds(flops * (1 + timing.ATTENTION_BACKWARD_PASSES) / timing.ATTENTION_FLOPS, rest)

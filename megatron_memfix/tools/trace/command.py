@@ -2,21 +2,18 @@
 
 import argparse
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from megatron_memfix.rules import support
 from megatron_memfix.rules.errors import InputError
 from megatron_memfix.rules.signs import Cause
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools import job as jobs
-from megatron_memfix.tools.job import Job, model_config
-from megatron_memfix.tools.job.launch import Word, readable
-from megatron_memfix.tools.plan import architecture, findings, memory, overhead, screen, standing
+from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.plan import architecture, findings, memory, overhead, rlhf, screen, standing
 from megatron_memfix.tools.plan.architecture import Architecture
 from megatron_memfix.tools.plan.layout import Layout
 from megatron_memfix.tools.plan.result import Finding, Memory, Result
-from megatron_memfix.tools.trace import rlhf, workers
+from megatron_memfix.tools.trace import workers
 from megatron_memfix.tools.trace.messages import Device, Request, Trace
 
 
@@ -43,11 +40,9 @@ def trace(job: Job, device: Device = "fake") -> Result:
     stock, patched = traces[: len(traces) // 2], traces[len(traces) // 2 :]
     method = f"measured on {traces[0].card}" if traces[0].card else "traced"
     with_memfix = worst_rank(job, model, patched)
-    if job.command == "rlhf":  # The model lacks what the trace has now counted.
-        found = [finding for finding in found if "`megatron rlhf` is not modelled" not in finding.message]
-    else:  # The traced budget used the room that it found. The model knows how little it could do with.
-        with_memfix = replace(with_memfix, needed_gib=min(with_memfix.needed_gib, planned[1].needed_gib))
-    if rlhf.kind(job) in ("grpo", "gkd") and job.flag("use_vllm") and job.flag("vllm_mode") != "server":
+    # The traced budget used the room that it found. The model knows how little it could do with.
+    with_memfix = replace(with_memfix, needed_gib=min(with_memfix.needed_gib, planned[1].needed_gib))
+    if rlhf.vllm_bytes(job):
         found.append(
             Finding("warning", "The trace leaves out the rollouts.", "Leave room for what vLLM keeps on the card.")
         )
@@ -61,22 +56,11 @@ def run_side(job: Job, patched: bool) -> list[Trace]:
 
 def _requests(job: Job, patched: bool, device: Device) -> list[Request]:
     """The first pipeline stage holds the most micro-batches, and the last one the logits."""
-    teacher = _teacher(job)
-    return [Request(job, patched, stage, device, teacher) for stage in sorted({0, Layout.of(job).pp - 1})]
-
-
-def _teacher(job: Job) -> tuple[str, dict[str, Any]] | None:
     if job.flags.get("teacher_model_server"):
         raise InputError("a teacher on a server cannot be traced. Remove --teacher_model_server, or use `memfix plan`.")
-    named = job.flags.get("teacher_model")
-    if job.command != "rlhf" or named in (None, job.flags.get("model")):
-        return None
-    try:
-        return model_config.find(Word(named), job.env, Path())
-    except InputError:
-        raise InputError(
-            f"found no config.json for the teacher {readable(named)!r}. Give --teacher_model a folder that holds one."
-        ) from None
+    if job.teacher_name and not job.teacher_config:
+        raise InputError(f"found no config.json for the teacher {job.teacher_name!r}. Name a folder that holds one.")
+    return [Request(job, patched, stage, device) for stage in sorted({0, Layout.of(job).pp - 1})]
 
 
 def worst_rank(job: Job, model: Architecture, traces: list[Trace]) -> Memory:

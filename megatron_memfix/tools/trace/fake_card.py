@@ -67,6 +67,8 @@ def _keep_literal_values() -> None:
         def call(data: Any, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:
             if device is None or str(device) == "cpu" or isinstance(data, Tensor):
                 return make(data, *args, device=device, **kwargs)
+            if isinstance(data, list):  # KTO's metrics hold scalars that are on the device.
+                data = [each.item() if isinstance(each, Tensor) else each for each in data]
             return make(data, *args, device=HOST, **kwargs).to(DEVICE)
 
         return call

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from megatron_memfix.tools.job import Job
+from megatron_memfix.tools.plan.rlhf import kind
 
 Batch = dict[str, Any]
 TRAINERS = {
@@ -22,10 +23,6 @@ TRAINERS = {
     "grpo": "MegatronGRPOTrainer",
     "gkd": "MegatronGKDTrainer",
 }
-
-
-def kind(job: Job) -> str | None:
-    return job.flag("rlhf_type") or "dpo" if job.command == "rlhf" else None
 
 
 def samples_per_example(job: Job) -> int:
@@ -43,7 +40,7 @@ def as_collated(job: Job, batch: Batch, samples: int) -> Batch:
 
 def hidden_states_between_stages(job: Job) -> int:
     """DPO and KTO send the states of all their passes in one tensor."""
-    return {"dpo": 2, "kto": 2 if job.flag("calculate_KL") is False else 4}.get(kind(job) or "", 1)
+    return {"dpo": 2, "kto": 2 if job.flag("calculate_KL") is False else 4}.get(kind(job), 1)
 
 
 def frozen_models(trainer: Any) -> list[nn.Module]:
@@ -53,8 +50,8 @@ def frozen_models(trainer: Any) -> list[nn.Module]:
 def trainer_class(job: Job) -> Any:
     from swift.megatron import trainers
 
-    stock = getattr(trainers, TRAINERS[kind(job) or ""])
-    own = {"grpo": _Grpo, "gkd": _Gkd}.get(kind(job) or "")
+    stock = getattr(trainers, TRAINERS[kind(job)])
+    own = {"grpo": _Grpo, "gkd": _Gkd}.get(kind(job))
     return stock if own is None else type(stock.__name__, (own, stock), {})
 
 

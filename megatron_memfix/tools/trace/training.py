@@ -50,8 +50,9 @@ def arguments(request: Request, folder: Path) -> Any:
         "perform_initialization": request.device != "fake",
     }
     if job.command == "rlhf" and job.flags.get("teacher_model"):
-        flags["teacher_model"] = _write_config(folder / "teacher", *request.teacher) if request.teacher else model
-    if rlhf.kind(job) == "grpo":
+        name, config = Path(job.teacher_name).name, job.teacher_config  # None if it is the model without its adapter
+        flags["teacher_model"] = _write_config(folder / "teacher", name, config) if config else model
+    if job.flags.get("rlhf_type") == "grpo":
         flags["use_vllm"] = True  # Its arguments insist, although no engine starts.
     if not flags.get("fp16"):
         flags.setdefault("torch_dtype", "bfloat16")  # swift asks the card, and the fake one does not answer
