@@ -70,7 +70,10 @@ def with_chunked_loss(model: LanguageModel, **options: Any) -> contextlib.Abstra
 
 
 def _may_read_its_output(module: nn.Module) -> bool:
-    forwards = (vars(each)["forward"] for each in (module, *type(module).__mro__) if "forward" in vars(each))
+    owners = [vars(each) for each in (module, *type(module).__mro__)]
+    forwards = [own["forward"] for own in owners if "forward" in own]
+    # The patches' own hooks are proxies of upstream's functions, and have those functions' homes.
+    forwards += [own["_postprocess"] for own in owners if "_postprocess" in own]
     is_foreign = any(not home_of(forward).startswith((*UPSTREAM, "torch.")) for forward in forwards)
     return is_foreign or private.has_forward_hooks(module)
 
@@ -95,7 +98,7 @@ def _run_head(patch: str, host: Host, call: Call[LanguageModel]) -> Any:
         stack.enter_context(heads.deferring(model.output_layer, stock_calls))
         stack.enter_context(with_chunked_loss(model, main_labels=labels, **_mtp_options(host, model)))
         for layer in heads.linear_layers(model.output_layer):
-            product = partial(_product, patch, layer, layer._forward_impl)
+            product = partial(_product, patch, model, layer, layer._forward_impl)
             stack.enter_context(shadow(layer, "_forward_impl", product))
         for name, step in logit_transforms.steps(model).items():
             after = partial(_transformed, step, transforms[name])
@@ -148,7 +151,9 @@ def _mtp_options(host: Host, model: LanguageModel) -> dict[str, bool]:
     }
 
 
-def _product(patch: str, layer: protocols.Head, stock: Callable[..., Tensor], **arguments: Any) -> Any:
+def _product(
+    patch: str, model: LanguageModel, layer: protocols.Head, stock: Callable[..., Tensor], **arguments: Any
+) -> Any:
     hidden_SBD, weight_VD, bias_V = arguments["input"], arguments["weight"], arguments["bias"]
     if not heads.claim_call():
         return stock(**arguments)
@@ -156,6 +161,7 @@ def _product(patch: str, layer: protocols.Head, stock: Callable[..., Tensor], **
     dtypes.add(arguments.get("output_dtype") or getattr(layer, "output_dtype", None) or weight_VD.dtype)
     if len(dtypes) > 1:
         standing.applies(patch, None, support.CASTING_HEAD.found(" and ".join(sorted(map(str, dtypes)))))
+        heads.make_stock_room(model, hidden_SBD, has_labels=patch == heads.WITH_LABELS)
         return stock(**arguments)
     account.count(patch)
     if not torch.is_grad_enabled():

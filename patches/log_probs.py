@@ -42,6 +42,10 @@ def _run_pass(call: Call[object]) -> Any:
             return call()
     # The trainer has imported the function by name, and the other passes look it up in its own module.
     callers = [importlib.import_module(swift_rlhf.SHARDED), *filter(None, [sys.modules.get(swift_rlhf.GRPO)])]
+    replaced = (
+        name for name in swift_rlhf.LOG_PROB_STEPS if home_of(getattr(callers[0], name, None)) != swift_rlhf.SHARDED
+    )
+    causes += map(support.OWN_TRAINER_LOSS.found, replaced)
     with contextlib.ExitStack() as stack:
         for module in callers:
             stock = getattr(module, FROM_LOGITS)

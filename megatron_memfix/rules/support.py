@@ -226,6 +226,7 @@ SMALLER_TEACHER = _rule("a teacher whose vocabulary is smaller than the student'
 
 # Vision.
 UNKNOWN_TOWER = _rule("an unknown vision tower", ("vision",))
+UNMASKED_AUDIO = _rule("an audio tower that attends across its windows, unless it has flash attention", ("vision",))
 INNER_FEATURES = _rule("features that are taken from a tower's inner layers", ("vision",))
 
 # The allocator. CUDA IPC and NCCL cannot register memory that lies in expandable segments.

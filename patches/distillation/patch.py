@@ -26,6 +26,7 @@ from megatron_memfix.patches.hosts import swift_rlhf
 from megatron_memfix.patches.hosts.swift_rlhf import GKD
 from megatron_memfix.rules import support
 from megatron_memfix.rules.signs import Cause
+from megatron_memfix.runtime import offload
 from megatron_memfix.runtime.session import session
 
 PATCH = "distillation"
@@ -54,6 +55,7 @@ def _causes(trainer: Any) -> Iterator[Cause]:
     module, known = sys.modules[GKD], session.state(_State).known_losses
     expected = {name: (getattr(trainer, name, None), GKD) for name in READERS}
     expected["gkd_loss"] = getattr(module, "gkd_loss", None), swift_rlhf.GKD_LOSS
+    expected |= {name: (getattr(module, name, None), home) for name, home in swift_rlhf.GKD_STEPS.items()}
     changed = [name for name, (function, home) in expected.items() if home_of(function) != home]
     if not changed and trainer.gkd_logits_topk is None:
         if (key := (trainer.beta, trainer.temperature)) not in known:
@@ -108,6 +110,7 @@ def _run_loss(call: Call[Any]) -> Any:
     output, module = call["teacher_output"], sys.modules[GKD]
     if not isinstance(call["output_tensor"], DeferredLogits):
         if isinstance(output.full_logits, KeptTeacher):  # Only the student's head was left to stock.
+            offload.make_room(call["output_tensor"].nbytes)  # The teacher's are about as large.
             (whole_BSW,) = output.full_logits.reduce(lambda logits_CW: (logits_CW,))
             output = replace(output, full_logits=whole_BSW)
         return call(teacher_output=output)

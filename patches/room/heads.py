@@ -110,6 +110,7 @@ def expected_room(model: LanguageModel, hidden: Tensor, has_labels: bool) -> flo
     patch = taker(model, has_labels)
     is_taken = standing.would_apply(patch, model.config) and (has_labels or patch != WITH_LABELS)
     mtp_heads = model.config.mtp_num_layers or 0  # Whether they take chunks depends on the release.
+    is_taken &= getattr(head, "output_dtype", None) in (None, hidden.dtype)
     if is_taken and linear_layers(head) and logit_transforms.transforms(model) is not None:
         own = policy.room_before_chunked_head(hidden.nbytes)
     else:
@@ -141,6 +142,11 @@ def _make_room(model: LanguageModel, has_labels: bool, head: nn.Module, args: tu
         return
     hidden = (*args, *kwargs.values())[0]
     offload.make_room(_stock_room(model, head, hidden, has_labels, bool(kwargs.get("runtime_gather_output"))))
+
+
+def make_stock_room(model: LanguageModel, hidden: Tensor, has_labels: bool) -> None:
+    """For a deferred call that turns out to be left to stock."""
+    offload.make_room(_stock_room(model, cast(nn.Module, model.output_layer), hidden, has_labels, False))
 
 
 def _stock_room(model: LanguageModel, head: nn.Module, hidden: Tensor, has_labels: bool, gathers: bool) -> float:

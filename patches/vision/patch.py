@@ -108,9 +108,16 @@ def in_groups(family: Family, wrapper: Any) -> Iterator[None]:
             stack.enter_context(shadow(wrapper, "get_inputs_embeds", embed))
         else:
             stack.enter_context(encoders.in_groups(PATCH, getattr(wrapper, family.attribute), cuts.by_image))
-        if family.audio:
+        if family.audio and standing.applies(PATCH, None, *_audio_causes(getattr(wrapper, family.audio))):
             stack.enter_context(encoders.in_groups(PATCH, getattr(wrapper, family.audio), cuts.by_window))
         yield
+
+
+def _audio_causes(encoder: Any) -> Iterator[Cause]:
+    """While transformers has this method, Qwen3-Omni never calls it, and only flash attention sees the windows."""
+    is_unmasked = type(encoder).__name__ == "Qwen3OmniMoeAudioEncoder" and hasattr(encoder, "_prepare_attention_mask")
+    if is_unmasked and "flash" not in (kind := str(encoder.config._attn_implementation)):
+        yield support.UNMASKED_AUDIO.found(kind)
 
 
 def _embed(family: Family, wrapper: Any, stock: Callable[..., Any], embeddings_BSD: Tensor, **batch: Any) -> Any:

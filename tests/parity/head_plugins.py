@@ -77,6 +77,16 @@ def own_gkd_loss():
     before_training(subclass)
 
 
+def own_divergence():
+    def replace(trainer):
+        from swift.megatron.trainers import gkd_trainer
+
+        stock = gkd_trainer.vocab_parallel_kl_div
+        gkd_trainer.vocab_parallel_kl_div = lambda *arguments: 2 * stock(*arguments)
+
+    before_training(replace)
+
+
 def own_log_probs():
     def replace(trainer):
         from swift.megatron.trainers import grpo_trainer

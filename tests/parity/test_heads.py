@@ -112,6 +112,7 @@ SCENARIOS = {
     "gkd_hooked_student": gkd(SP, both=(plugins.hooked_student,), check=says("distillation", support.WRAPPED_HEAD)),
     "gkd_hooked_teacher": aside(gkd, support.WRAPPED_HEAD, both=(plugins.hooked_teacher,)),
     "gkd_edited_divergence": aside(gkd, support.OWN_TRAINER_LOSS, both=(plugins.edited_divergence,)),
+    "gkd_own_divergence": aside(gkd, support.OWN_TRAINER_LOSS, both=(plugins.own_divergence,)),
     "gkd_own_loss": aside(gkd, support.OWN_TRAINER_LOSS, both=(plugins.own_gkd_loss,)),
     "gkd_fewer_words": aside(gkd, support.SMALLER_TEACHER, family="qwen2_more_words"),
     "saved_head_sp": Scenario("llama", "text", "cross_entropy", SP | FUSED | SAVED_HEAD, check=trains("output_layer")),

@@ -199,7 +199,7 @@ TESTED_BELOW = (support.UNMASKED_MTP,)
 TESTED_ELSEWHERE = support.TENSOR_SUBCLASS, support.MEMORY_POOL, support.NCCL_REGISTRATION, support.OTHER_ALLOCATOR
 TESTED_ELSEWHERE += support.UNKNOWN_TOWER, support.CHECKPOINTS_IN_LAYER, support.CHECKPOINTS_IN_ATTENTION
 TESTED_ELSEWHERE += support.EARLIER_TRAINER, support.OWN_TRAINER_LOSS, support.SMALLER_TEACHER  # in parity/test_heads
-TESTED_ELSEWHERE += (support.INNER_FEATURES,)  # in test_towers
+TESTED_ELSEWHERE += support.INNER_FEATURES, support.UNMASKED_AUDIO  # in test_towers
 
 
 def test_every_rule_has_a_test():

@@ -128,6 +128,18 @@ def qwen3_omni(tf):
     )
 
 
+def qwen3_omni_unmasked(tf):
+    """As in transformers 5.3, where every layer attends to all the frames of its call."""
+    from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
+
+    attention = modeling.Qwen3OmniMoeAudioAttention
+    stock, modeling.Qwen3OmniMoeAudioEncoder._prepare_attention_mask = attention.forward, None
+    attention.forward = lambda self, hidden_states, cu_seqlens, **rest: stock(
+        self, hidden_states, cu_seqlens[[0, -1]], **rest
+    )
+    return qwen3_omni(tf)
+
+
 def qwen3_omni_silent(tf):
     return *qwen3_omni(tf)[:2], _grids()
 
@@ -226,6 +238,13 @@ def test_features_of_an_inner_layer_are_left_to_stock():
     _skip_without_bridge()
     ((row, _),) = warm.call(_compare, internvl_inner_layer)
     assert row["state"] == "skipped" and support.INNER_FEATURES.label in row["reason"]
+
+
+@pytest.mark.slow
+def test_audio_that_attends_across_its_windows_is_left_to_stock():
+    _skip_without_bridge()
+    ((row, _),) = warm.call(_compare, qwen3_omni_unmasked)
+    assert support.UNMASKED_AUDIO.label in row["reason"]
 
 
 @pytest.mark.parametrize(
