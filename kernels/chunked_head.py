@@ -77,11 +77,11 @@ class _Sweep:
         for chunk in reversed(rows.chunks) if keep_logits else rows.chunks:
             logits_CV = self._logits_at_hand(head, chunk)
             needs_hidden = grads is not None and grads.weight_VD is not None
-            hidden_CD = rows.fetch(hidden_TD, chunk) if logits_CV is None or needs_hidden else None
-            if logits_CV is None:
-                logits_CV = head.product(hidden_CD)
-            if not needs_hidden:
-                del hidden_CD
+            if logits_CV is None or needs_hidden:
+                hidden_CD = rows.fetch(hidden_TD, chunk)
+                logits_CV = head.product(hidden_CD) if logits_CV is None else logits_CV
+                if not needs_hidden:
+                    del hidden_CD
             if not self.is_scored:
                 self.loss.score(logits_CV, chunk)
             if grads is not None:

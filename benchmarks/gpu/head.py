@@ -77,7 +77,7 @@ def memfix(problem: Problem) -> Run:
     step = problem.step(lambda *arguments: losses(*arguments).sum())
     if not weight_VD.requires_grad:
         return step
-    main_grad_VD = weight_VD.main_grad = torch.zeros_like(weight_VD, dtype=torch.float32)
+    main_grad_VD = vars(weight_VD)["main_grad"] = torch.zeros_like(weight_VD, dtype=torch.float32)
     return lambda: (*step()[:2], main_grad_VD)
 
 

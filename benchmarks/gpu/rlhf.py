@@ -50,7 +50,7 @@ class Problem:
     def judge(self, kind: str) -> Callable[[Sequence[Tensor]], float]:
         """A contender's largest error against plain torch in fp32."""
         weight_VD, teacher_VE = self.weight_VD.float(), self.teacher_VE.float()
-        total, gradients, entropies = weight_VD.new_zeros(()), [], []
+        total, gradients, entropies = weight_VD.new_zeros(()), list[Tensor](), list[Tensor]()
         for start in range(0, len(self.labels_T), REFERENCE_CHUNK_TOKENS):
             chunk = slice(start, start + REFERENCE_CHUNK_TOKENS)
             hidden_CD = self.hidden_TD[chunk].detach().float().requires_grad_()

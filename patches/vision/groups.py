@@ -62,7 +62,8 @@ def checkpointing(tower: Any, allowed: bool) -> Iterator[None]:
 
 
 def _checkpoint_without_reentry(*args: Any, **kwargs: Any) -> Any:
-    return checkpoint(*args, **kwargs | {"use_reentrant": False})
+    kwargs["use_reentrant"] = False
+    return checkpoint(*args, **kwargs)
 
 
 class Tower:

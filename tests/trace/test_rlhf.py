@@ -11,7 +11,7 @@ from megatron_memfix.rules.errors import InputError
 from megatron_memfix.rules.sizing import GIB
 from megatron_memfix.tools.trace import command, workers
 
-FP32 = "--torch_dtype float32 --bf16 false --cross_entropy_loss_fusion false --lora_dropout 0"
+FP32 = "--torch_dtype float32 --bf16 false --fp16 false --cross_entropy_loss_fusion false --lora_dropout 0"
 TOKENS, WORDS, WIDTH = 256, 16_384, 64
 
 
@@ -36,7 +36,7 @@ def request(job, patched, device="fake"):
 @pytest.mark.extended
 def test_a_traced_grpo_step_peaks_as_a_real_one(tiny):
     job = tiny_job(
-        tiny, "--rlhf_type grpo --tuner_type lora --num_generations 2 --global_batch_size 4 --max_completion_length 64"
+        tiny, "--rlhf_type grpo --tuner_type full --num_generations 2 --global_batch_size 4 --max_completion_length 64"
     )
     traced, real = workers.run_all([request(job, True, device) for device in ("fake", "cpu")])
     assert traced.peak == pytest.approx(real.peak, rel=0.05)

@@ -53,8 +53,8 @@ class Traced:
         self.labels.follow_losses(trainer)
         for model in (*trainer.unwrapped_models, *rlhf.frozen_models(trainer)):
             self.labels.follow(model, self.ledger.live.__contains__)
-            if getattr(model, "visual", None) is not None:
-                attention.use_in_tower(model.visual)
+            if (visual := getattr(model, "visual", None)) is not None:
+                attention.use_in_tower(visual)
         step, get_batch = trainer.optimizer.step, trainer.get_batch
 
         def fused_step() -> Any:
