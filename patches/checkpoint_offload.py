@@ -19,7 +19,8 @@ PATCH = "checkpoint_offload"
 
 def install() -> None:
     hooks.require(PATCH, *offload.NEEDS)
-    hooks.hook(PATCH, mcore.CHECKPOINT, _checkpoint)
+    for site in (mcore.CHECKPOINT, mcore.QUANTISED_CHECKPOINT):
+        hooks.hook(PATCH, site, _checkpoint)
     hooks.hook(PATCH, mcore.LAYER_CALL, _explain)
     hooks.hook(PATCH, swift4.PREPROCESS, _without_a_leaf)
 
@@ -36,8 +37,7 @@ def _checkpoint(call: Call[object]) -> Any:
     outputs, segment = call(), call["run_function"]
     if isinstance(segment, recompute.Segment) and segment.holds_layers and segment.last_layer is not None:
         output = outputs[0] if isinstance(outputs, tuple) else outputs
-        # The hidden states follow the function and `distribute_saved_activations`.
-        offer_input(getattr(output, "grad_fn", None), call.args[2], segment.last_layer.config)
+        offer_input(getattr(output, "grad_fn", None), call.further[0], segment.last_layer.config)
     return outputs
 
 
@@ -52,7 +52,7 @@ def _without_a_leaf(call: Call[object]) -> Any:
 
 
 def _explain(call: Call[Layer]) -> Any:
-    """Under FP8 and FP4, Transformer Engine recomputes the layers, and the checkpoint above is never reached."""
+    """Under a CUDA graph, the checkpoints above may never be reached."""
     if call.instance.config.recompute_granularity == "full":
         standing.applies(PATCH, call.instance.config)
     return call()

@@ -7,7 +7,6 @@ fire DDP's hook once per forward pass, so the layer runs as a module in one part
 It composes with TP, CP, EP and PP. The ranks that share a layer's collectives agree on the number of layers.
 """
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, cast
@@ -15,7 +14,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from megatron_memfix.patches import checkpoint_offload, hosts
-from megatron_memfix.patches.common import hooks, parts, recompute, standing
+from megatron_memfix.patches.common import hooks, parts, quantisation, recompute, standing
 from megatron_memfix.patches.common.gradient_sums import GradientSums
 from megatron_memfix.patches.common.hooks import Call, Site
 from megatron_memfix.patches.common.protocols import Layer
@@ -38,8 +37,9 @@ def install() -> None:
     hook(mcore.LAYER_CALL, _call_layer)
     hook(mcore.RANDOM_STATES, None)
     # Selective recompute inside a recomputed layer would be a third pass, and refuses `autograd.grad`.
-    hook(mcore.CHECKPOINT, partial(_without_checkpoint, 2))
-    hook(Site(RANDOM, "CheckpointWithoutOutput.checkpoint", ("run_function",)), partial(_without_checkpoint, 1))
+    without_output = Site(RANDOM, "CheckpointWithoutOutput.checkpoint", ("run_function",))
+    for site in (mcore.CHECKPOINT, mcore.QUANTISED_CHECKPOINT, without_output):
+        hook(site, _without_checkpoint)
     discard = Site(RANDOM, "CheckpointWithoutOutput.discard_output_and_register_recompute", ("hook_tensor",))
     hook(discard, lambda call: None if _is_inside() else call())
 
@@ -58,6 +58,8 @@ def _causes(layer: Layer) -> Iterator[Cause]:
         yield support.UNKNOWN_LAYER.found(type(layer).__name__)
     elif parts.order_matters(cast(nn.Module, layer)):
         yield from map(support.CHECKPOINTS_IN_LAYER.found, mcore.checkpointed_weights(layer))
+    if quantisation.is_configured(layer.config) and not quantisation.scales_are_known(layer):
+        yield support.UNKNOWN_SCALES.found()
     yield from parts.hook_causes(layer)
 
 
@@ -84,31 +86,33 @@ def _call_layer(call: Call[Layer]) -> Any:
 
 
 class _WholeLayer(parts.Parts):
+    replays_random_state = True  # FP4 rounds gradients at random, and those draws must stay new.
+
     def __init__(self, layer: nn.Module, others: dict[str, Any]) -> None:
         from megatron.core.tensor_parallel import random
 
         self.module, self._random, self._rotary = layer, random, mcore.rotary_as_it_is()
         # Attention dropout draws from Megatron's tracked generators, which a module in parts does not replay.
         self._random_states = random._get_all_rng_states()
+        self._scales = quantisation.LayerScales(layer)
         self._segment = recompute.Segment(lambda hidden: layer(hidden_states=hidden, **others)[:1], is_ours=True)
 
     def __len__(self) -> int:
         return 1
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self._segment(*inputs)
+        with self._scales.first_pass():
+            return self._segment(*inputs)
 
     def backward(
         self, sums: GradientSums, inputs: Sequence[Tensor], needs_grad: Sequence[bool], grads: Sequence[Any]
     ) -> Sequence[Tensor | None]:
-        with self._as_in_forward():
-            return parts.differentiate(self._segment, sums, inputs, needs_grad, grads)
+        return parts.differentiate(self._recompute, sums, inputs, needs_grad, grads)
 
-    @contextlib.contextmanager
-    def _as_in_forward(self) -> Iterator[None]:
-        with self._random._fork_rng(), self._rotary():
+    def _recompute(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        with self._random._fork_rng(), self._rotary(), self._scales.recompute():
             self._random._set_all_rng_states(*self._random_states)
-            yield
+            return self._segment(hidden)
 
 
 def _is_inside() -> bool:
@@ -116,8 +120,9 @@ def _is_inside() -> bool:
     return segment is not None and segment.is_ours
 
 
-def _without_checkpoint(own_arguments: int, call: Call[object]) -> Any:
+def _without_checkpoint(call: Call[object]) -> Any:
     if not _is_inside():
         return call()
     function = call["run_function"]
-    return (function.function if isinstance(function, recompute.Segment) else function)(*call.args[own_arguments:])
+    function = function.function if isinstance(function, recompute.Segment) else function
+    return function(*call.further, **call.get("kwargs") or {})

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_memfix.patches.common import hooks, recompute, standing
+from megatron_memfix.patches.common import hooks, quantisation, recompute, standing
 from megatron_memfix.patches.common.hooks import Call, Site
 from megatron_memfix.patches.common.protocols import MoELayer
 from megatron_memfix.patches.hosts import mcore
@@ -50,7 +50,9 @@ def _watch_experts(call: Call[MoELayer]) -> Any:
 def _offer_saved(experts: nn.Module, inputs: tuple, outputs: tuple) -> None:
     rows = inputs[0]
     weights = {id(parameter.untyped_storage()) for parameter in experts.parameters()}
-    smallest = max(rows.nbytes * SMALLEST_SHARE, 1)
+    # FP8 copies are made for each expert apart, at a byte for each element.
+    one_copy = rows.numel() / len(inputs[1]) if quantisation.is_on() else rows.nbytes
+    smallest = max(one_copy * SMALLEST_SHARE, 1)
 
     def is_activation(tensor: Tensor | None) -> bool:
         if type(tensor) is not Tensor or tensor.device != rows.device:

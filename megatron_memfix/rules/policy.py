@@ -26,6 +26,8 @@ SMALLEST_TILE_BYTES = 2 * GIB
 SMALLEST_GROUP_ROWS = 2**18
 # More would save little: the core's workspace is then small beside what attention keeps.
 MOST_HEAD_GROUPS = 16
+# A tile of sparse attention reads all keys, which takes longer than its scores if it has fewer queries.
+SMALLEST_TILE_QUERIES = 128
 # Beyond these sizes, the look-up of a sequence's embeddings is tiled, and the warm-up before training is shortened.
 LARGEST_EMBEDDINGS_BYTES = 4 * GIB
 LARGEST_WARM_UP_BYTES = 8 * GIB
@@ -81,9 +83,11 @@ def tilings(shape: LayerShape, tokens: int, patches: frozenset[str], chunk_token
         return -(-tokens // chunk_tokens) if chunk_tokens else max(size(shape, tokens) // SMALLEST_TILE_BYTES, 1)
 
     mlp_tiles = count(sizing.dense_bytes) if "mlp_tiles" in patches and shape.mlp_width else 1
-    attention_tiles = count(sizing.projection_bytes) if "attention_tiles" in patches else 1
     ways = [Tiling(), Tiling(mlp_tiles)]
-    if attention_tiles > 1:
+    if "attention_tiles" in patches and shape.attention.index_heads:
+        most = tokens if chunk_tokens else max(shape.gathered_tokens(tokens) // SMALLEST_TILE_QUERIES, 1)
+        ways.append(Tiling(mlp_tiles, query_tiles=min(count(sizing.sparse_score_bytes), most)))
+    elif "attention_tiles" in patches and (attention_tiles := count(sizing.projection_bytes)) > 1:
         ways += [Tiling(mlp_tiles, attention_tiles, groups) for groups in _head_groups(shape, tokens, chunk_tokens)]
     return [replace(shape, tiling=tiling) for tiling in dict.fromkeys(ways)]
 

@@ -33,6 +33,9 @@ class Sign:
     def name(self) -> str:
         return self.flag or self.option
 
+    def shows_in_options(self, read: Read) -> bool:
+        return self.holds(read(self.option)) and (not self.only_with or self.only_with.shows_in_options(read))
+
     def shows_in_flags(self, read: Read) -> bool:
         if self.only_with and not self.only_with.shows_in_flags(read):
             return False

@@ -58,9 +58,28 @@ CUDA_GRAPHS = _rule(
     *(Sign("cuda_graph_impl", example="local"), Sign("enable_cuda_graph"), Sign("external_cuda_graph")),
 )
 FSDP = _rule("FSDP", (*_HEADS, "vision", _MOE_TILES, *_LAYERS, _CACHE, _MOE_OFFLOAD), Sign(flag="use_megatron_fsdp"))
-_rule("FP8", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("fp8", "fp8_format", "e4m3"))
-_rule("FP4", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("fp4", "fp4_format", "e2m1"))
-_rule("per-module quantisation", (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS), Sign("quant_recipe"), Sign("use_kitchen"))
+# One scale covers a whole tensor, so a tile would get another. Delayed scaling also counts each module's calls.
+PER_TENSOR_FP8 = _rule(
+    "FP8 under delayed or per-tensor scaling",
+    (_MOE_TILES, *_TOKEN_TILES, _CACHE),
+    _one_of("delayed", "tensorwise", option="fp8_recipe", only_with=Sign("fp8", "fp8_format", "e4m3")),
+    fix="use --fp8_recipe blockwise",
+)
+_rule("FP4", (_MOE_TILES, *_TOKEN_TILES, _CACHE), Sign("fp4", "fp4_format", "e2m1"))
+_rule(
+    "FP8 inside attention's core",
+    ("attention_tiles", _CACHE),
+    *(Sign("fp8_dot_product_attention"), Sign("fp8_multi_head_attention")),
+)
+_rule(
+    "custom quantisers, which may keep a state",
+    (_MOE_TILES, *_LAYERS, _CACHE),
+    *(Sign(f"{kind}_quantizer_factory", example="own.factory", since=(0, 16)) for kind in ("fp8", "fp4")),
+)
+UNKNOWN_SCALES = _rule("a Transformer Engine that keeps its scales in an unknown way", ("recompute",))
+_rule(
+    "per-module quantisation", (_MOE_TILES, *_LAYERS, _CACHE, _MOE_OFFLOAD), Sign("quant_recipe"), Sign("use_kitchen")
+)
 _rule(
     "Megatron's own offload",
     (_MOE_TILES, *_LAYERS, _CACHE, *_OFFLOADS),
@@ -102,6 +121,7 @@ TRAINED_ARGUMENT = _rule("another input that needs a gradient", ("recompute", "a
 UNKNOWN_LAYER = _rule("a layer of an unknown class", ("recompute",))
 UNKNOWN_MLP = _rule("an MLP of an unknown class", ("mlp_tiles",))
 UNKNOWN_ATTENTION = _rule("an unknown kind of attention", ("attention_tiles", _CACHE))
+SPARSE_CORE = _rule("sparse attention, whose backward pass needs its scores", (_CACHE,))
 UNSIZED_LAYER = _rule("a layer whose need for memory is unknown", (_CACHE,))
 _rule(
     "load balancing over the global batch, whose collective would come at other times on other ranks",
@@ -161,10 +181,7 @@ _rule(
     fix="set it to 1",
 )
 _rule(
-    "a capacity limit",
-    (_MOE_TILES,),
-    Sign("moe_expert_capacity_factor", example=1.0, holds=lambda factor: factor is not None),
-    Sign("moe_expert_rank_capacity_factor", example=1.0, since=(0, 18)),
+    "a capacity limit for each rank", (_MOE_TILES,), Sign("moe_expert_rank_capacity_factor", example=1.0, since=(0, 18))
 )
 _rule("padding to capacity", (_SORT,), Sign("moe_pad_expert_input_to_capacity"))
 _rule(
@@ -249,11 +266,9 @@ def in_config(patch: str, config: object) -> list[Cause]:
     # A running job asks several times per layer, so the rules are applied again only if a value has changed.
     values = tuple(map(getattr, itertools.repeat(config), options.names, itertools.repeat(None)))
     if values != options.values:
-        pairs = zip(options.signs, values, strict=True)
-        options.values, options.causes = (
-            values,
-            [rule.found(sign.option) for (rule, sign), value in pairs if sign.holds(value)],
-        )
+        read = dict(zip(options.names, values, strict=True)).get
+        options.causes = [rule.found(sign.option) for rule, sign in options.signs if sign.shows_in_options(read)]
+        options.values = values
     return options.causes
 
 
@@ -273,7 +288,7 @@ class _Options:
 
     def __init__(self, patch: str) -> None:
         self.signs = [(rule, sign) for rule in RULES if patch in rule.patches for sign in rule.signs if sign.option]
-        self.names = [sign.option for _, sign in self.signs]
+        self.names = [each.option for _, sign in self.signs for each in (sign, sign.only_with) if each]
         self.values: tuple | None = None
         self.causes: list[Cause] = []
 

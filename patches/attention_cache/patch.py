@@ -74,7 +74,9 @@ def _causes(config: Config, shapes: dict[Layer, LayerShape]) -> Iterator[Cause]:
         core = getattr(getattr(layer, "self_attention", None), "core_attention", None)
         if not shape.known:
             yield support.UNSIZED_LAYER.found(type(layer).__name__)
-        if core is not None and class_name(core) != mcore.FUSED_ATTENTION_CORE:
+        if shape.attention.index_heads:
+            yield support.SPARSE_CORE.found()
+        elif core is not None and class_name(core) != mcore.FUSED_ATTENTION_CORE:
             yield support.UNKNOWN_ATTENTION.found(type(core).__name__)
 
 

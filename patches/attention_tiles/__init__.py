@@ -8,4 +8,6 @@ Each group of heads has tensors of its own, so autograd frees a group's inputs a
 The stages call the module's own `forward`, with its other stages hidden, so they follow upstream's arithmetic.
 
 It composes with TP, with or without sequence parallelism, and with CP, whose ring or all-to-all runs once per group.
+
+Sparse attention is another case, which `sparse` covers.
 """

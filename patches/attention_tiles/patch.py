@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from megatron_memfix.patches import hosts
 from megatron_memfix.patches.attention_tiles import delta_net, softmax
+from megatron_memfix.patches.attention_tiles.sparse import patch as sparse
 from megatron_memfix.patches.common import hooks, parts, standing
 from megatron_memfix.patches.common.hooks import Call
 from megatron_memfix.patches.common.objects import class_name, shadow
 from megatron_memfix.patches.common.protocols import Layer
-from megatron_memfix.patches.common.token_tiles import EvenCuts
+from megatron_memfix.patches.common.token_tiles import cuts_of
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.patches.room import micro_batch
+from megatron_memfix.patches.room.layer_shapes import is_sparse
 from megatron_memfix.rules import support
 from megatron_memfix.rules.signs import Cause
 from megatron_memfix.rules.sizing import LayerShape
@@ -33,6 +35,7 @@ def install() -> None:
     micro_batch.offer(PATCH, _takes)
     hooks.hook(PATCH, mcore.LAYER_CALL, _call_layer)
     hooks.hook(PATCH, mcore.ATTENTION_CORE, _with_fewer_key_heads)
+    sparse.install(PATCH)
     for host in hosts.HOSTS:
         for site in host.attention_stages:
             hooks.hook(PATCH, site, None)
@@ -50,6 +53,10 @@ def _takes(layer: Layer) -> bool:
 
 def _causes(layer: Layer, attention: nn.Module) -> Iterator[Cause]:
     core = getattr(attention, "core_attention", None)
+    if is_sparse(layer.config, attention):  # Only its core is tiled, so the module around that may be any.
+        if not any(class_name(core) in host.sparse_cores for host in hosts.HOSTS):
+            yield support.UNKNOWN_ATTENTION.found(type(core).__name__)
+        return
     if not any(class_name(attention) in host.tiled_attentions for host in hosts.HOSTS) or "forward" in vars(attention):
         yield support.UNKNOWN_ATTENTION.found(type(attention).__name__)
     elif core is not None and class_name(core) != mcore.FUSED_ATTENTION_CORE:
@@ -75,6 +82,8 @@ def _causes(layer: Layer, attention: nn.Module) -> Iterator[Cause]:
 def _call_layer(call: Call[Layer]) -> Any:
     layer = call.instance
     shape = micro_batch.choice_for(layer, call["hidden_states"]).shape
+    if shape.attention.index_heads:
+        return call()
     if shape.tiling.attention_tiles == 1 and not (
         micro_batch.might_take(PATCH, layer) and parts.order_matters(layer.self_attention)
     ):
@@ -91,9 +100,7 @@ def _forward(attention: nn.Module, stock: Callable[..., Any], shape: LayerShape,
             result = stock(*args, **kwargs)
             return (join(result[0]), *result[1:]) if isinstance(result, tuple) else result
         hidden: Tensor = args[0]
-        cuts = EvenCuts(len(hidden), tiling.attention_tiles)
-        account.count(PATCH, len(cuts))
-        parts.remark_on_dropout(PATCH, attention)
+        cuts = cuts_of(PATCH, attention, len(hidden), tiling.attention_tiles)
         kind = delta_net.TiledDeltaNet if shape.attention.kind == "linear" else softmax.TiledAttention
         return join(kind(attention, stock, kwargs, cuts, tiling.head_groups)(hidden)), None
 

@@ -70,6 +70,11 @@ class Call(Generic[Owner]):
         named = dict(zip(self._positions, self.args, strict=False)) | self.kwargs
         return {name: value for name, value in named.items() if name != without}
 
+    @property
+    def further(self) -> tuple:
+        """What the function's `*args` receives."""
+        return self.args[len(self._positions) :]
+
     def accepts(self, name: str) -> bool:
         """Whether this release's function has such a parameter."""
         return name in self._positions

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from megatron_memfix.patches.common import aliases, recompute, rows
+from megatron_memfix.patches.common import aliases, quantisation, recompute, rows
 from megatron_memfix.patches.common.gradient_sums import GradientSums
 from megatron_memfix.patches.common.random_state import RandomState
 from megatron_memfix.rules import support
@@ -36,6 +36,7 @@ class Parts(ABC):
 
     module: nn.Module
     keeps_inputs = True  # Otherwise backward is given none.
+    replays_random_state = False  # by itself. Otherwise all its backward pass runs in the forward pass's state.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -154,6 +155,11 @@ def remark_on_dropout(patch: str, module: nn.Module) -> None:
         account.remark(patch, "dropout keeps its rate, but draws other masks than stock")
 
 
+def remark_on_regrouped_tokens(patch: str, module: nn.Module) -> None:
+    if quantisation.is_on() and any(parameter.requires_grad for parameter in module.parameters()):
+        account.remark(patch, "FP8 weight gradients round differently, since other tokens share a scale than in stock")
+
+
 def _trained(module: nn.Module) -> list[nn.Parameter]:
     return [each for each in module.parameters() if each.requires_grad] if torch.is_grad_enabled() else []
 
@@ -187,6 +193,7 @@ class _Recomputed(torch.autograd.Function):
         inputs = tensors[: len(tensors) - len(parameters)]
         ctx.parts, ctx.parameters, ctx.input_count = parts, parameters, len(inputs)
         ctx.random, ctx.autocast = RandomState.now(), _autocast_dtypes()
+        ctx.quantised = quantisation.autocast_as_it_is()
         ctx.save_for_backward(*inputs if parts.keeps_inputs else ())
         ctx.set_materialize_grads(False)
         with _autocast(ctx.autocast):
@@ -198,7 +205,8 @@ class _Recomputed(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         sums, needs_grad = GradientSums(ctx.parameters), ctx.needs_input_grad[3 : 3 + ctx.input_count]
-        with ctx.random.replayed(), _autocast(ctx.autocast), sums.collecting(len(ctx.parts)):
+        replayed = contextlib.nullcontext if ctx.parts.replays_random_state else ctx.random.replayed
+        with replayed(), _autocast(ctx.autocast), ctx.quantised(), sums.collecting(len(ctx.parts)):
             input_grads = ctx.parts.backward(sums, ctx.saved_tensors, needs_grad, grads)
         return None, None, None, *input_grads, *sums.results()
 

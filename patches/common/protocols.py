@@ -15,6 +15,9 @@ class Config(Protocol):
     ffn_hidden_size: int
     params_dtype: torch.dtype
     deterministic_mode: bool
+    fp8: str | None
+    fp4: str | None
+    fp8_param: bool
 
     num_attention_heads: int
     num_query_groups: int

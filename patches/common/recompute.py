@@ -1,6 +1,7 @@
-"""Follows `tensor_parallel.checkpoint`, so that a patch can recognise a recompute and repeat its choices there.
+"""Follows activation checkpoints, so that a patch can recognise a recompute and repeat its choices there.
 
-A segment is one call of `checkpoint`. Megatron runs it once without a graph, and again in backward.
+A segment is one call of Megatron's `checkpoint`, or under FP8 and FP4 of Transformer Engine's. It runs once without
+a graph, and again in backward.
 """
 
 from __future__ import annotations
@@ -31,14 +32,14 @@ class Segment:
         self._asked: dict[tuple, int] = {}
         self._has_run = False
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
         self.recomputing, self._has_run = self._has_run, True
         self._first_input = id(inputs[0]) if inputs else None
         self._asked.clear()
         running = session.state(_Running)
         outer, running.segment = running.segment, self
         try:
-            outputs = self.function(*inputs)
+            outputs = self.function(*inputs, **options)
         finally:
             running.segment = outer
         if self.recomputing and self.frees_output and isinstance(outputs, tuple):

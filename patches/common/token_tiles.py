@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megatron_memfix.patches.common import parts, rows
+from megatron_memfix.patches.common import parts, quantisation, rows
 from megatron_memfix.patches.common.gradient_sums import GradientSums
+from megatron_memfix.runtime import account
 
 
 class Cut(NamedTuple):
@@ -21,15 +22,31 @@ class EvenCuts:
 
     length: int
     count: int
+    block: int = 1  # Tiles start at its multiples.
 
     def __len__(self) -> int:
-        return min(self.count, self.length)
+        return min(self.count, self._blocks)
 
     def __getitem__(self, index: int) -> Cut:
-        return Cut(slice(index * self.length // len(self), (index + 1) * self.length // len(self)))
+        start, stop = (each * self._blocks // len(self) * self.block for each in (index, index + 1))
+        return Cut(slice(start, min(stop, self.length)))
+
+    @property
+    def _blocks(self) -> int:
+        return -(-self.length // self.block)
 
     def __iter__(self) -> Iterator[Cut]:
         return map(self.__getitem__, range(len(self)))
+
+
+def cuts_of(patch: str, module: Any, length: int, count: int) -> EvenCuts:
+    """Tells the report of them too. Under FP8, tiles hold whole blocks of the tokens that share a scale."""
+    cuts = EvenCuts(length, count, quantisation.BLOCK_TOKENS if quantisation.is_on() else 1)
+    account.count(patch, len(cuts))
+    parts.remark_on_dropout(patch, module)
+    if len(cuts) > 1 and length % cuts.block and module.config.sequence_parallel:  # Stock's blocks span two ranks.
+        parts.remark_on_regrouped_tokens(patch, module)
+    return cuts
 
 
 class TokenTiles(parts.Parts):

@@ -16,6 +16,10 @@ def is_known_part(module: object) -> bool:
     return any(class_name(module) in host.known_parts for host in HOSTS)
 
 
+def is_tiled_moe_layer(layer: object) -> bool:
+    return any(class_name(layer) in host.tiled_moe_layers for host in HOSTS)
+
+
 def is_layer_loop(function: object) -> bool:
     name = getattr(function, "__qualname__", "")
     return any(re.match(rf"{host.layer_loop}\.<locals>\.", name) for host in HOSTS if host.layer_loop)

@@ -25,8 +25,10 @@ class Host:
     # These are exact classes, since a subclass may do anything.
     plain_layers: tuple[str, ...] = ()  # They end in the sum of their MLP's output and the residual.
     known_parts: tuple[str, ...] = ()  # attentions, attention cores and MLPs whose tensors the sizing has counted
+    tiled_moe_layers: tuple[str, ...] = ()  # Only Megatron's own steps touch their rows between dispatch and combine.
     tiled_attentions: tuple[str, ...] = ()  # Their `forward` has the stages that `attention_tiles` relies on.
     attention_stages: tuple[Site, ...] = ()  # where those stages show
+    sparse_cores: tuple[str, ...] = ()  # They run Megatron's `DSAttention.forward`.
 
     batch_loaders: tuple[Site, ...] = ()  # They move the batch `data` to the device.
     collator_makers: tuple[Site, ...] = ()

@@ -45,8 +45,22 @@ ATTENTION_CORE = Site(
     "TEDotProductAttention.forward",
     ("query", "key", "value", "attention_bias"),
 )
+SPARSE_CORE = Site(
+    f"{CORE}.transformer.experimental_attention_variant.dsa",
+    "DSAttention.forward",
+    ("query", "key", "value", "x", "qr", "attn_mask_type", "packed_seq_params"),
+    ("indexer", "softmax_scale", "DSAIndexerLossAutoScaler"),
+)
 RANDOM_STATES = Site(f"{CORE}.tensor_parallel.random", "_fork_rng", uses=("_get_all_rng_states", "_set_all_rng_states"))
 CHECKPOINT = Site(f"{CORE}.tensor_parallel.random", "CheckpointFunction.apply", ("run_function",), via="forward")
+# Megatron imports `te_checkpoint` by value, and it ends here.
+QUANTISED_CHECKPOINT = Site(
+    "transformer_engine.pytorch.distributed",
+    "_CheckpointFunction.apply",
+    ("run_function", "context_fn", "kwargs"),
+    via="forward",
+    optional=True,
+)
 FORWARD_STEP = Site(SCHEDULES, "forward_step", ("config", "current_microbatch", "vp_stage"))
 MODEL_CALL = Site(
     f"{CORE}.models.common.language_module.language_module",
@@ -102,7 +116,8 @@ def count_expert_rows(received: int, largest_tile: int, group: dist.ProcessGroup
 def _install() -> None:
     hook = hooks.hook
     hook(REPORT, Site(f"{CORE}.parallel_state", "initialize_model_parallel", ("context_parallel_size",)), _join_job)
-    hook(BUDGET, CHECKPOINT, lambda call: call(run_function=recompute.Segment(call["run_function"])))
+    for site in (CHECKPOINT, QUANTISED_CHECKPOINT):
+        hook(BUDGET, site, lambda call: call(run_function=recompute.Segment(call["run_function"])))
     for site in (LAYER_CALL, MAMBA_CALL):
         hook(BUDGET, site, _call_layer)
     for site in (WRAPPER_INIT, FSDP_INIT):
@@ -205,11 +220,13 @@ HOST = Host(
         f"{CORE}.ssm.gated_delta_net.gdn.GatedDeltaNet",
         LOCAL_ATTENTION_CORE,
         FUSED_ATTENTION_CORE,
-        f"{CORE}.transformer.experimental_attention_variant.dsa.DSAttention",
+        f"{SPARSE_CORE.module}.DSAttention",
         f"{CORE}.transformer.mlp.MLP",
         f"{MOE_LAYER}.MoELayer",
     ),
+    tiled_moe_layers=(f"{MOE_LAYER}.MoELayer",),
     tiled_attentions=(f"{CORE}.transformer.attention.SelfAttention",),
+    sparse_cores=(f"{SPARSE_CORE.module}.DSAttention",),
     attention_stages=(
         Site(f"{CORE}.transformer.attention", "SelfAttention.get_query_key_value_tensors", uses=("linear_qkv",)),
         Site(f"{CORE}.models.common.embeddings.rope_utils", ROTARY, ("freqs",)),

@@ -48,11 +48,13 @@ HOST = Host(
         f"{BRIDGE}.modules.gated_delta_net.GatedDeltaNet",
         f"{BRIDGE}.gpts.glm_moe_dsa.DSAttention",
     ),
+    tiled_moe_layers=(f"{BRIDGE}.mm_gpts.gemma4.Gemma4MoELayer",),
     tiled_attentions=(
         f"{BRIDGE}.modules.gated_self_attention.GatedSelfAttention",
         f"{BRIDGE}.modules.multi_latent_attention.MLASelfAttention",
         f"{BRIDGE}.modules.gated_delta_net.GatedDeltaNet",
     ),
+    sparse_cores=(f"{BRIDGE}.gpts.glm_moe_dsa.DSAttention",),
     attention_stages=(
         Site(
             f"{BRIDGE}.modules.multi_latent_attention",

@@ -11,11 +11,11 @@ from megatron_memfix.patches.common import hooks, parts, recompute, standing
 from megatron_memfix.patches.common.hooks import Call, Site
 from megatron_memfix.patches.common.objects import class_name
 from megatron_memfix.patches.common.protocols import Layer
-from megatron_memfix.patches.common.token_tiles import EvenCuts, TokenTiles, with_bias
+from megatron_memfix.patches.common.token_tiles import TokenTiles, cuts_of, with_bias
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.patches.mlp_tiles import embedding, warm_up
 from megatron_memfix.patches.room import layers, micro_batch
-from megatron_memfix.patches.room.layer_shapes import is_moe
+from megatron_memfix.patches.room.layer_shapes import moe_of
 from megatron_memfix.rules import support
 from megatron_memfix.rules.signs import Cause
 from megatron_memfix.runtime import account, private
@@ -48,14 +48,15 @@ def _class_of(site: Site) -> str:
 
 
 def _mlp_of(layer: Layer) -> nn.Module | None:
-    mlp = getattr(layer.mlp, "shared_experts", None) if is_moe(layer) else getattr(layer, "mlp", None)
+    mlp = getattr(layer, "mlp", None)
+    mlp = getattr(mlp, "shared_experts", None) if mlp is moe_of(layer) else mlp
     return None if type(mlp).__name__ == "IdentityOp" else mlp
 
 
 def _takes(layer: Layer) -> bool:
     if (mlp := _mlp_of(layer)) is None or not standing.applies(PATCH, layer.config, *_causes(mlp)):
         return False
-    if is_moe(layer) and not standing.applies(support.SHARED_EXPERTS, layer.config):
+    if layer.mlp is moe_of(layer) and not standing.applies(support.SHARED_EXPERTS, layer.config):
         return False
     account.count(PATCH, 0)
     return True
@@ -87,9 +88,7 @@ def _forward(own_class: str, call: Call[nn.Module]) -> Any:
             result = call()
             return (join(result[0]), result[1]) if is_dense else join(result)
     hidden = call["hidden_states"]
-    tiles = TokenTiles(mlp, partial(_tile, call.stock, is_dense), EvenCuts(len(hidden), choice.tiles))
-    account.count(PATCH, len(tiles))
-    parts.remark_on_dropout(PATCH, mlp)
+    tiles = TokenTiles(mlp, partial(_tile, call.stock, is_dense), cuts_of(PATCH, mlp, len(hidden), choice.tiles))
     is_unread = (
         running is not None and layers.output_is_unread(running.layer.mlp) and not private.has_forward_hooks(mlp)
     )

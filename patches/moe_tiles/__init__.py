@@ -1,8 +1,9 @@
 """Dispatches, computes and combines an MoE layer's tokens a tile at a time, so that its memory follows the budget.
 
 The router runs once on all tokens, so the auxiliary loss is unchanged, and experts treat each row alone, so the result
-is stock's. Only dropout inside the experts draws other masks. Backward recomputes each tile. Under full recompute that
-adds no third forward pass: where only sums follow the layer, its recompute skips the tiles and their all-to-alls.
+is stock's. A capacity limit drops its rows in the router, before any tile. Only dropout inside the experts draws other
+masks. Backward recomputes each tile. Under full recompute that adds no third forward pass: where only sums follow the
+layer, its recompute skips the tiles and their all-to-alls.
 
 It composes with EP, TP with sequence parallelism, CP and PP. The ranks of an EP group agree on the tiles.
 

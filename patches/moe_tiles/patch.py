@@ -7,11 +7,10 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from megatron_memfix.patches import dispatcher_leak
+from megatron_memfix.patches import dispatcher_leak, hosts
 from megatron_memfix.patches.common import hooks, parts, recompute, standing
 from megatron_memfix.patches.common.gradient_sums import held_bytes
 from megatron_memfix.patches.common.hooks import Call, Site
-from megatron_memfix.patches.common.objects import class_name
 from megatron_memfix.patches.common.protocols import Dispatcher, MoELayer
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.patches.moe_tiles import schedule
@@ -19,7 +18,7 @@ from megatron_memfix.patches.moe_tiles.cuts import Cuts
 from megatron_memfix.patches.moe_tiles.experts import TiledExperts
 from megatron_memfix.patches.moe_tiles.transport import AllToAll
 from megatron_memfix.patches.room import layers, micro_batch
-from megatron_memfix.patches.room.layer_shapes import is_moe, layer_shape
+from megatron_memfix.patches.room.layer_shapes import is_moe, layer_shape, moe_of
 from megatron_memfix.rules import support
 from megatron_memfix.rules.signs import Cause
 from megatron_memfix.runtime import account, handshake, offload
@@ -65,7 +64,7 @@ def install() -> None:
     mcore.watch_for_fsdp(PATCH)
     hooks.hook(PATCH, mcore.MOE_FORWARD, _forward)
     hooks.hook(PATCH, Site(mcore.MOE_LAYER, "MoELayer.routed_experts_compute", ("hidden_states", "probs")), _experts)
-    micro_batch.offer(PATCH, lambda layer: is_moe(layer) and _takes(layer.mlp))
+    micro_batch.offer(PATCH, lambda layer: is_moe(layer) and _takes(moe_of(layer)))
 
 
 def _takes(layer: MoELayer) -> bool:
@@ -74,7 +73,7 @@ def _takes(layer: MoELayer) -> bool:
 
 def _causes(layer: MoELayer) -> Iterator[Cause]:
     dispatcher = _dispatcher(layer)
-    if class_name(layer) != f"{mcore.MOE_LAYER}.MoELayer":
+    if not hosts.is_tiled_moe_layer(layer):
         yield support.OWN_MOE_LAYER.found(type(layer).__name__)
     if getattr(layer.config, "moe_token_dispatcher_type", None) != "alltoall":
         return  # The table has rules for the others.
@@ -137,3 +136,4 @@ def _report(layer: MoELayer, tiles: schedule.Schedule) -> None:
         account.note(PATCH, "the experts ran beside their all-to-alls")
     if len(tiles) > 1:
         parts.remark_on_dropout(PATCH, layer.experts)
+        parts.remark_on_regrouped_tokens(PATCH, layer.experts)

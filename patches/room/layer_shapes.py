@@ -18,17 +18,30 @@ class _HasDropout(WeakKeyDictionary[Layer, bool]):
     """A walk over a layer's modules takes too long to repeat."""
 
 
+def moe_of(layer: Layer) -> Any:
+    """None in a dense layer. Gemma 4 has its experts beside a dense MLP."""
+    mlp = layer.experts_mlp if hasattr(layer, "experts_mlp") else getattr(layer, "mlp", None)
+    return mlp if hasattr(mlp, "token_dispatcher") else None
+
+
 def is_moe(layer: Layer) -> bool:
-    return hasattr(getattr(layer, "mlp", None), "token_dispatcher")
+    return moe_of(layer) is not None
+
+
+def is_sparse(config: Config, attention: object) -> bool:
+    """A sparse model may have dense or linear attention in some layers. Without the module, the config decides."""
+    has_indexer = attention is None or hasattr(getattr(attention, "core_attention", None), "indexer")
+    return getattr(config, "experimental_attention_variant", None) == "dsa" and has_indexer
 
 
 def layer_shape(config: Config, is_moe: bool, layer: Layer | None = None) -> LayerShape:
     """Without the layer itself, its attention is taken to be the config's softmax attention."""
     streams = residual_streams(config)
+    has_dense_mlp = not is_moe or (layer is not None and moe_of(layer) is not layer.mlp)
     return LayerShape(
         hidden=config.hidden_size,
         attention=_attention_shape(config, getattr(layer, "self_attention", None)),
-        mlp_width=(config.moe_shared_expert_intermediate_size or 0) if is_moe else config.ffn_hidden_size,
+        mlp_width=config.ffn_hidden_size if has_dense_mlp else config.moe_shared_expert_intermediate_size or 0,
         experts=config.num_moe_experts if is_moe else 0,
         expert_width=config.moe_ffn_hidden_size if is_moe else 0,
         top_k=config.moe_router_topk if is_moe else 0,
@@ -74,7 +87,7 @@ def _grouped_shape(config: Config, attention: object) -> AttentionShape:
 
 def _latent_shape(config: Any, attention: Any) -> AttentionShape:
     size = config.qk_head_dim + config.qk_pos_emb_head_dim
-    is_sparse = getattr(config, "experimental_attention_variant", None) == "dsa"
+    has_indexer = is_sparse(config, attention)
     return AttentionShape(
         "latent",
         heads=config.num_attention_heads,
@@ -82,8 +95,9 @@ def _latent_shape(config: Any, attention: Any) -> AttentionShape:
         key_size=size,
         value_size=config.v_head_dim,
         latent_width=(config.q_lora_rank or 0) + config.kv_lora_rank + config.qk_pos_emb_head_dim,
-        index_heads=config.dsa_indexer_n_heads if is_sparse else 0,
-        index_size=config.dsa_indexer_head_dim if is_sparse else 0,
+        index_heads=config.dsa_indexer_n_heads if has_indexer else 0,
+        index_size=config.dsa_indexer_head_dim if has_indexer else 0,
+        index_top_k=config.dsa_indexer_topk if has_indexer else 0,
         unfused=_is_unfused(config, attention, size),
     )
 

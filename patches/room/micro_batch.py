@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
 
-from megatron_memfix.patches.common import hooks, recompute, standing
+from megatron_memfix.patches.common import hooks, quantisation, recompute, standing
 from megatron_memfix.patches.common.hooks import BUDGET, Call
 from megatron_memfix.patches.common.protocols import Config, LanguageModel, Layer
 from megatron_memfix.patches.hosts import mcore
@@ -46,6 +46,7 @@ class _State:
     offers: dict[str, Callable[[Layer], bool]] = field(default_factory=dict)
     layers: WeakKeyDictionary[LanguageModel, list[Layer]] = field(default_factory=WeakKeyDictionary)
     takers: WeakKeyDictionary[Layer, frozenset[str]] = field(default_factory=WeakKeyDictionary)
+    quantised: WeakSet[LanguageModel] = field(default_factory=WeakSet)
     running: MicroBatch | None = None
 
 
@@ -146,7 +147,7 @@ def _choose(batch: MicroBatch, hidden: Tensor) -> dict[Layer, Choice]:
     # The last layer's backward follows the head's, so its graph hardly raises the peak once its experts' rows are away.
     spares_last = has_kept_experts and getattr(batch.model, "post_process", False) and is_moe(layers[-1])
     spare = budget.card_headroom() if spares_last and standing.would_apply("moe_offload", config) else 0
-    headroom = budget.headroom() + offload.leaving_bytes() + offload.spare_bytes()
+    headroom = budget.headroom() + offload.leaving_bytes() + offload.spare_bytes() - _coming_weight_copies(batch)
     wishes = demand.wishes(headroom, partial(_movable_bytes, config), spare)
     # A rank with room to spare has not looked at its layers again, and goes by what it last found.
     known = [state.takers[layer] for layer in layers]
@@ -183,6 +184,16 @@ def _demand(batch: MicroBatch, layers: list[Layer], hidden: Tensor, takers: Call
         takers=takers,
         measurement=lambda place, shape: unknown_layers.measurement(layers[place], shape),
     )
+
+
+def _coming_weight_copies(batch: MicroBatch) -> int:
+    """The first pass with a backward leaves quantised copies of each matrix and its transpose, for the whole job."""
+    model, state = batch.model, session.state(_State)
+    if not quantisation.is_configured(model.config) or model.config.fp8_param or model in state.quantised:
+        return 0
+    if batch.has_backward:
+        state.quantised.add(model)
+    return 2 * sum(each.numel() for layer in state.layers[model] for each in layer.parameters())
 
 
 def _movable_bytes(config: Config, inputs: float) -> float:

@@ -56,6 +56,25 @@ def one_cp_rank_runs_short_before_backward():
     wrap("megatron.core.pipeline_parallel.schedules", "backward_step", backward_step)
 
 
+def indexer_in_fp32():
+    """Sparse attention's indexer asserts bf16 before it rotates."""
+    from megatron_memfix.tools.standin.hadamard import hadamard_transform
+
+    def rotate(stock, _, args, kwargs):
+        return hadamard_transform(args[0], args[0].shape[-1] ** -0.5)
+
+    wrap("megatron.core.transformer.experimental_attention_variant.dsa", "rotate_activation", rotate)
+
+
+def drops_rows():
+    def drop(stock, _, args, kwargs):
+        kept = stock(*args, **kwargs)
+        assert kept[1].sum() < args[1].sum()
+        return kept
+
+    wrap("megatron.core.transformer.moe.router", "apply_router_token_dropping", drop)
+
+
 def lora_dropout():
     """peft 0.20 with mcore-bridge 1.6 ignores --lora_dropout."""
     from megatron_memfix.tools.trace.training import restore_lora_dropout

@@ -63,6 +63,10 @@ def experts_overlap(patched):
     assert "beside their all-to-alls" in compare.summary(patched)["patches"]["moe_tiles"]["reason"]
 
 
+def rounds_apart(patched):
+    assert "weight gradients round differently" in compare.summary(patched)["patches"]["moe_tiles"]["reason"]
+
+
 def yarn_scales(patched):
     assert effects.read(patched)["attention_scaling"] > 1.2
 
@@ -222,7 +226,10 @@ SCENARIOS = {
         "text",
         f"{LAYERS} unpermute dispatcher_leak",
         FULL | TP2 | {"sequence_parallel": True, "expert_tensor_parallel_size": 2, "moe_expert_capacity_factor": 1.0},
-        check=reason_holds("moe_tiles", "expert_tensor_parallel_size", "moe_expert_capacity_factor"),
+        check=reason_holds("moe_tiles", "expert_tensor_parallel_size"),
+    ),
+    "capacity_tiles": Scenario(
+        "qwen3_moe", "text", MOE, FULL | TWO_RANK_MOE | {"moe_expert_capacity_factor": 0.7}, both=(plugins.drops_rows,)
     ),
     "qwen2_5_vl": Scenario("qwen2_5_vl", "mixed", f"{DENSE} vision", TP2 | {"freeze_aligner": False}),
     "qwen3_5_mtp": Scenario("qwen3_5", "images", VISION_MOE, FULL | EP2 | MTP | {"padding_free": False}),
@@ -337,6 +344,7 @@ SCENARIOS |= {
 BF16 = AS_USERS_TRAIN | PACKED
 HALF_GRADIENTS = {"use_precision_aware_optimizer": True, "main_grads_dtype": "bf16"}
 FP8 = {"fp8_format": "e4m3"}
+BLOCKWISE = BF16 | FP8 | {"fp8_recipe": "blockwise", "packing": True, "max_length": 768, "micro_batch_size": 1}
 SCENARIOS |= {
     "bf16_lora": Scenario("qwen3_vl", "mixed", VISION_MOE, BF16 | TWO_RANK_MOE),
     "bf16_full_trained_tower": Scenario(
@@ -362,12 +370,46 @@ SCENARIOS |= {
         f"fp8_{recipe}": Scenario(
             "qwen3_moe",
             "text",
-            UNTILED,
+            f"{UNTILED} checkpoint_offload",
             BF16 | FULL | EP2 | FP8 | {"fp8_recipe": recipe},
-            check=reason_holds("checkpoint_offload", "FP8"),
+            check=reason_holds("moe_tiles", "delayed or per-tensor scaling"),
         )
-        for recipe in ("delayed", "tensorwise", "blockwise")
+        for recipe in ("delayed", "tensorwise")
     },
+    "fp8_delayed_one_dp_rank_is_short": Scenario(
+        "llama",
+        "text",
+        "recompute checkpoint_offload",
+        BF16 | FULL | FUSED | SELECTIVE | FP8,
+        both=(plugins.small_buckets,),
+        patched_only=(plugins.only_rank_1_is_short,),
+        settings=UNEQUAL,
+    ),
+    "fp8_blockwise": Scenario("qwen2_moe", "text", SHARED_MOE, BLOCKWISE | FULL | TWO_RANK_MOE, check=rounds_apart),
+    "fp8_blockwise_lora_cp2_recompute": Scenario(
+        "qwen3_moe", "text", f"{MOE} recompute", BLOCKWISE | SELECTIVE | EP2 | CP2 | {"lora_rank": 16}
+    ),
+    "fp8_blockwise_weights": Scenario(
+        "qwen2_moe", "text", SHARED_MOE, BLOCKWISE | FULL | FUSED | EP2 | {"fp8_param_gather": True}
+    ),
+}
+
+# mcore-bridge 1.6 runs sparse attention from megatron-core 0.17, and with packing or CP from 0.19.
+SPARSE = "cross_entropy checkpoint_offload attention_tiles moe_tiles mlp_tiles"
+INDEXER_LOSS, UNPACKED = {"dsa_indexer_loss_coeff": 0.5}, {"padding_free": False}
+SCENARIOS |= {
+    "glm5_lora_sp": Scenario("glm5", "text", SPARSE, TWO_RANK_MOE | UNPACKED, both=(plugins.indexer_in_fp32,)),
+    "glm5_indexer_loss": Scenario(
+        "glm5", "text", SPARSE, FULL | FUSED | TWO_RANK_MOE | PADDED | INDEXER_LOSS, both=(plugins.indexer_in_fp32,)
+    ),
+    "glm5_bf16": Scenario("glm5", "text", SPARSE, BF16 | FULL | EP2 | UNPACKED | INDEXER_LOSS),
+    "glm5_cp2_packed": Scenario(
+        "glm5",
+        "text",
+        SPARSE,
+        FULL | EP2 | CP2 | PACKS | INDEXER_LOSS | {"cp_comm_type": "allgather"},
+        both=(plugins.indexer_in_fp32,),
+    ),
 }
 
 

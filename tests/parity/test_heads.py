@@ -120,6 +120,13 @@ SCENARIOS = {
         "qwen2_tied", "text", "cross_entropy", TP2 | SAVED_HEAD, check=trains("word_embeddings")
     ),
     "soft_cap_sp": Scenario("gemma4", "text", "cross_entropy", FULL | SP | UNFUSED, both=(plugins.gemma4_on_text,)),
+    "gemma4_experts": Scenario(
+        "gemma4_moe",
+        "text",
+        "cross_entropy moe_tiles checkpoint_offload",
+        FULL | TWO_RANK_MOE | UNFUSED,
+        both=(plugins.gemma4_on_text,),
+    ),
     "grpo_scaled_soft_cap": grpo(TP2 | ENTROPY, both=(plugins.muse_glimmers_head,)),
     "gkd_scaled_soft_cap": gkd(TP2, both=(plugins.muse_glimmers_head,)),
     "gpt_oss": Scenario("gpt_oss", "text", "cross_entropy checkpoint_offload", FULL | TWO_RANK_MOE | UNFUSED),

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from megatron_memfix.runtime.handshake import installed_versions
+from megatron_memfix.tools.job.releases import parse_version
 from megatron_memfix.tools.parity import effects, runs
 from megatron_memfix.tools.parity.runs import TWO_RANK_MOE, Run
 from tests.parity import plugins, warm
@@ -26,7 +27,7 @@ NEWEST_SWIFT_ONLY = (
     "dpo",
     "glm4_5v",
     "overlapped_selective",
-    *(name for name in SCENARIOS if re.search("mtp|deepseek|qwen3_5", name)),
+    *(name for name in SCENARIOS if re.search("mtp|deepseek|qwen3_5|glm5", name)),
 )
 EVERY_TIME = "tp2_ep2_video", "pp2", "dp2_trained_tower_fused", "tied_tp2_evaluation", "no_recompute_offload"
 EVERY_TIME += "bf16_lora", "bf16_cp2_tied_triton", "all_tokens_to_one_rank", "triton_kernels", "cp2_packing"
@@ -40,7 +41,10 @@ def test_same_result_as_stock(name, tiny, tmp_path):
     scenario = SCENARIOS[name]
     if name in NEWEST_SWIFT_ONLY and runs.swift_version() < (4, 6):
         pytest.skip("earlier releases lack this flag, cannot load this tiny model, or need vLLM")
-    if name == "selective_moe" and not installed_versions()["megatron-core"].startswith(("0.15", "0.16")):
+    core = parse_version(installed_versions()["megatron-core"])
+    if name.startswith("glm5") and core < ((0, 19) if "packed" in name else (0, 17)):
+        pytest.skip("stock cannot run it on this megatron-core, so `make stacks` runs it on later ones")
+    if name == "selective_moe" and core >= (0, 17):
         scenario = replace(scenario, flags=scenario.flags | {"recompute_modules": ["moe"]})  # stock fails on layernorm
     stock, patched, exact = run_both(scenario, tiny, tmp_path)
     assert_same(stock, patched, scenario.engaged, exact)

@@ -56,12 +56,14 @@ def use(*patches, **chosen):
     session.settings = settings.Settings(skip=frozenset(PATCH_NAMES) - set(patches), **chosen)
 
 
-def step(model, tokens=48):
+def step(model, tokens=48, more_per_rank=7, same_tokens=False):
     """The losses and all gradients. Ranks differ in their tokens, and in how many they have."""
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-    tokens += 7 * dist.get_rank()
-    ids = torch.randint(64, (1, tokens + 1), generator=torch.Generator().manual_seed(dist.get_rank()))
+    tokens += more_per_rank * dist.get_rank()
+    ids = torch.randint(
+        64, (1, tokens + 1), generator=torch.Generator().manual_seed(0 if same_tokens else dist.get_rank())
+    )
     model.zero_grad()
     torch.manual_seed(1)
     model_parallel_cuda_manual_seed(1)

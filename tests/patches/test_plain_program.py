@@ -31,11 +31,12 @@ def _compare(options, chosen):
         (FULL_RECOMPUTE | {"hidden_dropout": 0.2}, "moe_tiles checkpoint_offload cross_entropy unpermute"),
         (FULL_RECOMPUTE | {"recompute_method": "block"}, "moe_tiles checkpoint_offload"),
         ({"moe_grouped_gemm": False}, "moe_tiles"),
-        ({"moe_expert_capacity_factor": 1.0}, "moe_offload unpermute dispatcher_leak"),
-        ({"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}, "moe_offload"),
+        ({"moe_expert_capacity_factor": 0.6}, "moe_tiles unpermute"),
+        (FULL_RECOMPUTE | {"moe_expert_capacity_factor": 0.6, "moe_token_drop_policy": "position"}, "moe_tiles"),
+        ({"moe_expert_capacity_factor": 1.2, "moe_pad_expert_input_to_capacity": True}, "moe_tiles"),
         ({"moe_token_dispatcher_type": "allgather"}, "moe_offload unpermute dispatcher_leak"),
     ],
-    ids=["hidden dropout", "block recompute", "sequential experts", "capacity", "padded", "all-gather"],
+    ids=["hidden dropout", "block recompute", "sequential experts", "capacity", "by position", "padded", "all-gather"],
 )
 def test_same_result(options, engaged):
     equal_lengths = "moe_pad_expert_input_to_capacity" in options or "moe_token_dispatcher_type" in options
@@ -78,6 +79,12 @@ SAVINGS = {
     "dispatcher_leak": ((), DEEP, {}, 20 * HIDDEN_BYTES),
     "checkpoint_offload": (("dispatcher_leak",), DEEP, {"gpu_gib": 0}, 12 * HIDDEN_BYTES),
     "moe_tiles": (("dispatcher_leak",), FULL_RECOMPUTE | WIDE, {"chunk_tokens": 32}, 2 * ACTIVATION_BYTES),
+    "moe_tiles with a capacity limit": (
+        ("dispatcher_leak",),
+        FULL_RECOMPUTE | WIDE | {"moe_expert_capacity_factor": 0.9},
+        {"chunk_tokens": 32},
+        2 * ACTIVATION_BYTES,
+    ),
     "mlp_tiles": ((), WIDE_MLP | FULL_RECOMPUTE, FORCED, 1.5 * MLP_BYTES),
     "attention_tiles": (
         ("mlp_tiles",),
@@ -93,7 +100,7 @@ SAVINGS = {
 @pytest.mark.parametrize("patch", SAVINGS)
 def test_bytes_saved(patch):
     *arguments, least = SAVINGS[patch]
-    ((skipped, applied),) = warm.call(_peaks, patch, *arguments)
+    ((skipped, applied),) = warm.call(_peaks, patch.split()[0], *arguments)
     assert skipped - applied >= least, (skipped, applied)
 
 

@@ -46,16 +46,21 @@ def _row_after_a_step(model, patch):
     return report.snapshot()["patches"][patch]
 
 
+def _turning_on(sign):
+    return {each.option: each.example for each in (sign, sign.only_with) if each}
+
+
 def _with_each_option():
     model, options, rows = build(**WITH_EVERY_PART), {}, {}
     _show_to_the_table(model.config, options)
     assert all(_row_after_a_step(model, patch)["calls"] for patch in IN_EVERY_STEP)
     for rule, sign in OPTIONS:
         options.clear()
-        options[sign.option] = sign.example
+        options.update(_turning_on(sign))
         for patch in IN_EVERY_STEP.intersection(support.FEATURES.get(name, name) for name in rule.patches):
             rows[rule.label, sign.option, patch] = _row_after_a_step(model, patch)
-    options.update({sign.option: sign.example for _, sign in OPTIONS})
+    for _, sign in OPTIONS:
+        options.update(_turning_on(sign))
     return rows, _row_after_a_step(model, "moe_tiles")
 
 
@@ -200,6 +205,7 @@ TESTED_ELSEWHERE = support.TENSOR_SUBCLASS, support.MEMORY_POOL, support.NCCL_RE
 TESTED_ELSEWHERE += support.UNKNOWN_TOWER, support.CHECKPOINTS_IN_LAYER, support.CHECKPOINTS_IN_ATTENTION
 TESTED_ELSEWHERE += support.EARLIER_TRAINER, support.OWN_TRAINER_LOSS, support.SMALLER_TEACHER  # in parity/test_heads
 TESTED_ELSEWHERE += support.INNER_FEATURES, support.UNMASKED_AUDIO  # in test_towers
+TESTED_ELSEWHERE += support.UNKNOWN_SCALES, support.SPARSE_CORE  # in test_quantisation and test_sparse_attention
 
 
 def test_every_rule_has_a_test():

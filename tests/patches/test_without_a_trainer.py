@@ -35,18 +35,22 @@ def run(program, folder, ranks=1):
     return [[(folder / f"{name}{rank}").read_text() for name in ("out", "err")] for rank in range(ranks)]
 
 
-def with_a_capacity_limit():
-    model = build(moe_expert_capacity_factor=1.0, **FULL_RECOMPUTE)
+def with_an_own_dispatcher():
+    model = build(**FULL_RECOMPUTE)
+    for layer in model.decoder.layers:
+        layer.mlp.token_dispatcher.__class__ = type("Own", (type(layer.mlp.token_dispatcher),), {})
     for _ in range(2):
         step(model)
     print("the program's end", file=sys.stderr, flush=True)
 
 
 def test_each_rank_warns_at_once_and_the_last_prints_the_table_as_it_exits(tmp_path):
-    (first_out, first_err), (last_out, last_err) = run(with_a_capacity_limit, tmp_path, ranks=2)
+    (first_out, first_err), (last_out, last_err) = run(with_an_own_dispatcher, tmp_path, ranks=2)
     for err in (first_err, last_err):
         assert err.count("megatron-memfix: ") == 1
-        assert err.index("moe_tiles: left to stock with a capacity limit") < err.index("the program's end")
+        assert err.index("moe_tiles: left to stock with a dispatcher that other code has changed") < err.index(
+            "the program's end"
+        )
     assert "megatron-memfix" not in first_out
     assert "cross_entropy active 2" in " ".join(last_out.split()) and last_out.count("moe_tiles  ") == 1
 

@@ -79,7 +79,7 @@ def test_planning_imports_no_torch():
         ("--model Qwen2.5-7B --train_type lora --ignore_args_error true", "warning", "trains every weight"),
         (f"{DENSE} --dataloader_num_workers 400", "warning", "exit code -9"),
         (f"{MOE} 4096 --expert_model_parallel_size 2", "info", "Data parallelism (8) shards no weights"),
-        (f"{MOE} 4096 --moe_expert_capacity_factor 2", "info", "(moe_expert_capacity_factor): moe_tiles"),
+        (f"{MOE} 4096 --fp4_format e2m1", "info", "(fp4_format): moe_tiles"),
     ],
 )
 def test_findings(flags, severity, text):

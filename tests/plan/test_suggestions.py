@@ -75,9 +75,8 @@ def test_a_job_that_needs_more_tp_than_kv_heads_stays_on_its_gpus():
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("--moe_expert_capacity_factor 2", ["--moe_expert_capacity_factor"]),
         ("--fp4_format e2m1 --moe_shared_expert_overlap true", ["--fp4_format"]),
-        ("--fp8_format e4m3 --moe_enable_deepep true", ["--fp8_format", "--moe_enable_deepep"]),
+        ("--fp4_format e2m1 --moe_enable_deepep true", ["--fp4_format", "--moe_enable_deepep"]),
     ],
 )
 def test_the_flags_that_shut_a_patch_out_are_named_with_a_figure(flags, named):
@@ -85,6 +84,20 @@ def test_the_flags_that_shut_a_patch_out_are_named_with_a_figure(flags, named):
     listed, gib = re.search(r"Without (.*?), it fits this layout with memfix and needs (\S+)", said(result)).groups()
     assert not result.memfix.fits and listed.split(" and ") == named
     assert float(gib) == pytest.approx(planned(LONG_MOE).memfix.needed_gib, abs=0.05)
+
+
+@pytest.mark.parametrize("flags", ["--moe_expert_capacity_factor 2", "--fp8_format e4m3 --fp8_recipe blockwise"])
+def test_a_capacity_limit_and_blockwise_fp8_keep_their_tiles(flags):
+    assert planned(f"{LONG_MOE} {flags}").memfix.fits
+
+
+@pytest.mark.parametrize("recipe", ["", "--fp8_recipe tensorwise"])
+def test_fp8_is_told_what_blockwise_scaling_would_buy(recipe):
+    flags = f"{LONG_MOE} --fp8_format e4m3"
+    result = planned(f"{flags} {recipe}")
+    gib = re.search(r"With --fp8_recipe blockwise, it fits this layout with memfix and needs (\S+)", said(result))[1]
+    assert float(gib) == pytest.approx(planned(f"{flags} --fp8_recipe blockwise").memfix.needed_gib, abs=0.05)
+    assert not result.memfix.fits and "--fp8_recipe blockwise" in [each.flags for each in result.suggestions]
 
 
 def test_one_that_a_later_flag_undoes_is_suggested():

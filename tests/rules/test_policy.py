@@ -12,8 +12,7 @@ BOTH = frozenset({"mlp_tiles", "attention_tiles"})
 
 def ways(model, flags, tokens):
     for layer in layers_of(job_of(model, flags, f"--gpus 64 --max-length {tokens}")):
-        patches = BOTH - {"attention_tiles"} if layer.shape.attention.index_heads else BOTH
-        yield from ((layer, shape) for shape in policy.tilings(layer.shape, int(layer.tokens), patches, None))
+        yield from ((layer, shape) for shape in policy.tilings(layer.shape, int(layer.tokens), BOTH, None))
 
 
 @pytest.mark.parametrize("tokens", [2048, 32768, 2**20])
@@ -24,6 +23,7 @@ def test_no_part_is_too_small_for_full_speed(model, tokens):
         for size, tiles in ((sizing.dense_bytes, tiling.mlp_tiles), (sizing.projection_bytes, tiling.attention_tiles)):
             assert tiles == 1 or size(layer.shape, own // tiles) >= 0.99 * policy.SMALLEST_TILE_BYTES
         rows = shape.attention.heads // shape.tensor_parallel // tiling.head_groups * tokens
+        assert tiling.query_tiles == 1 or tokens // tiling.query_tiles >= policy.SMALLEST_TILE_QUERIES
         assert tiling.head_groups == 1 or rows >= policy.SMALLEST_GROUP_ROWS
 
 

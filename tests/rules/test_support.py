@@ -82,7 +82,7 @@ def test_the_planner_credits_no_patch_that_a_rule_stops(rule, sign):
 
 @pytest.mark.parametrize("flags", ["--fp8_format e4m3", "--fp4_format e2m1", "--use_megatron_fsdp true"])
 def test_a_job_that_fits_only_with_the_patches_that_stand_aside_does_not_fit(flags):
-    assert plan(moe_job()).memfix.fits and not plan(moe_job(flags)).memfix.fits
+    assert plan(moe_job().with_length(262144)).memfix.fits and not plan(moe_job(flags).with_length(262144)).memfix.fits
 
 
 def test_grpo_and_a_saved_head_take_chunks_unless_a_rule_stops_their_patch():
@@ -102,10 +102,9 @@ def test_swift_3_keeps_the_logits_of_its_mtp_heads():
 
 
 def test_the_plan_gives_every_reason_and_only_for_parts_that_the_model_has():
-    flags = "--fp8_format e4m3 --moe_expert_capacity_factor 2"
-    assert (
-        "FP8 (fp8_format): moe_tiles, recompute, attention_tiles, attention_cache, moe_offload, checkpoint_offload."
-        in said(moe_job(flags))
+    flags = "--fp8_format e4m3 --moe_token_dispatcher_type allgather"
+    assert "(fp8_recipe: use --fp8_recipe blockwise): moe_tiles, attention_tiles, attention_cache." in said(
+        moe_job(flags)
     )
-    assert "a capacity limit (moe_expert_capacity_factor): moe_tiles." in said(moe_job(flags))
+    assert "use --moe_token_dispatcher_type alltoall): moe_tiles." in said(moe_job(flags))
     assert "moe_tiles" not in said(job_of("Qwen3-8B", flags))

@@ -5,7 +5,7 @@ tiles or copies, and too low costs the job. Each is a sum of named tensors for t
 on every matrix.
 """
 
-from megatron_memfix.rules.sizing.attention import attention_footprint, projection_bytes
+from megatron_memfix.rules.sizing.attention import attention_footprint, projection_bytes, sparse_score_bytes
 from megatron_memfix.rules.sizing.layer import Measurement, kept_bytes, layer_bytes
 from megatron_memfix.rules.sizing.logits import logit_bytes, loss_kind
 from megatron_memfix.rules.sizing.mlp import (
@@ -40,6 +40,7 @@ __all__ = [
     "rows_bytes",
     "runs_unfused",
     "sent_row_bytes",
+    "sparse_score_bytes",
     "tile_bytes",
 ]
 

@@ -7,7 +7,7 @@ flash-linear-attention. A gate counts as it runs without torch.compile, which sa
 from dataclasses import replace
 
 from megatron_memfix.rules.sizing.shapes import WHOLE, LayerShape
-from megatron_memfix.rules.sizing.tensors import LORA_OUTPUTS, Footprint, Tensors, tile_of, total
+from megatron_memfix.rules.sizing.tensors import INDEX_BYTES, LORA_OUTPUTS, Footprint, Tensors, tile_of, total
 
 # flash-linear-attention keeps one recurrent state per chunk of this many tokens.
 DELTA_RULE_CHUNK = 64
@@ -26,6 +26,11 @@ def projection_bytes(shape: LayerShape, tokens: int) -> int:
     """A bound on what either projection takes in backward: the whole of attention, as if it had no scores or ring."""
     attention = replace(shape.attention, unfused=False, index_heads=0)
     return sum(attention_footprint(replace(shape, attention=attention, context_parallel=1), tokens))
+
+
+def sparse_score_bytes(shape: LayerShape, tokens: int) -> int:
+    """The part of sparse attention's need that grows with the square of the length."""
+    return _SoftmaxAttention(Tensors(shape, tokens)).sparse_score_bytes()
 
 
 class _SoftmaxAttention:
@@ -47,6 +52,8 @@ class _SoftmaxAttention:
         inputs = self._latent_inputs() if attention.kind == "latent" else self._grouped_inputs()
         core = self._unfused_core() if attention.unfused or attention.index_heads else self._flash_core()
         indexer, gate = self._indexer(), self._output_gate()
+        if self.shape.tiling.query_tiles > 1:
+            core, indexer = self._sparse_tiles(), Footprint(0, 0)
         saved = total(
             layer_input=sizes.normed_input(sizes.hidden),
             query_key_value=inputs,
@@ -160,6 +167,31 @@ class _SoftmaxAttention:
             summed_scores=head_scores,
         )
         return Footprint(saved, total(weighted_scores=heads * head_scores, causal_and_top_k_masks=2 * head_scores))
+
+    def sparse_score_bytes(self) -> int:
+        """At the worse of two moments in backward: the core's, and that of the indexer's loss."""
+        fp32, head_scores = self.sizes.fp32, self.sizes.fp32(self.sizes.whole(self.sizes.keys_per_query))
+        core = total(softmax_output=fp32(self.scores), probabilities=self.scores, gradients=2 * fp32(self.scores))
+        by_head = self.attention.index_heads * head_scores
+        indexer = total(rectified_scores=by_head, their_gradient=by_head, weighted_gradient=by_head)
+        return max(core, indexer) + total(masks_and_distributions=4 * head_scores)
+
+    def _sparse_tiles(self) -> Footprint:
+        sizes, attention, steps = self.sizes, self.attention, self.shape.context_parallel
+        key_value = steps * (self.key + self.value)
+        saved = total(
+            gathered_input=sizes.gathered_hidden,
+            index_queries=sizes.fp32(sizes.whole(attention.index_heads * attention.index_size)),
+            chosen_keys=sizes.gathered_tokens * attention.index_top_k * INDEX_BYTES,
+            key_in_fp32=steps * sizes.fp32(self.key),
+        )
+        workspace = total(
+            one_tile=self.sparse_score_bytes() // self.shape.tiling.query_tiles,
+            output_and_query_gradients=self.output + self.query,
+            one_tiles_key_and_value_gradients=sizes.fp32(key_value),
+            their_sums=sizes.fp32(key_value),
+        )
+        return Footprint(saved, workspace)
 
     def _output_gate(self) -> Footprint:
         gate_in_fp32 = self.sizes.fp32(self.gate)

@@ -23,6 +23,7 @@ class AttentionShape:
     latent_width: int = 0  # MLA's compressed query, key and value together
     index_heads: int = 0  # of the indexer that picks each query's keys in sparse attention (DSA)
     index_size: int = 0
+    index_top_k: int = 0
     unfused: bool = False  # the [heads, queries, keys] scores exist in memory
     replicated: bool = False  # every TP rank computes all heads
 
@@ -34,6 +35,7 @@ class Tiling:
     mlp_tiles: int = 1
     attention_tiles: int = 1
     head_groups: int = 1
+    query_tiles: int = 1  # of sparse attention, whose projections stay whole
 
 
 WHOLE = Tiling()

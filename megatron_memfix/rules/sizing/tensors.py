@@ -9,6 +9,7 @@ Size = TypeVar("Size", int, float)
 
 FP32_BYTES = 4
 MASK_BYTES = 1
+INDEX_BYTES = 8
 # The base matrix's output, the adapter's, and the adapter's once scaled are alive together.
 LORA_OUTPUTS = 3
 

@@ -139,17 +139,23 @@ def _deepseek_v3() -> Any:
     return tf.DeepseekV3Config(**TEXT | ROUTED | latent | routing | {"num_key_value_heads": 4})
 
 
+def _glm5() -> Any:
+    latent = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24}
+    indexer = {"index_n_heads": 8, "index_head_dim": 16, "index_topk": 12}
+    return tf.GlmMoeDsaConfig(**TEXT | ROUTED | latent | indexer | {"num_key_value_heads": 4})
+
+
 def _gpt_oss() -> Any:
     rope = _rope(rope_type="yarn", factor=16.0, original_max_position_embeddings=512)
     experts = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 48}
     return tf.GptOssConfig(**TEXT | experts | rope, head_dim=32, sliding_window=16)
 
 
-def _gemma4() -> Any:
+def _gemma4(**experts: Any) -> Any:
     """Its logits are capped low enough for the cap to matter."""
     attention = {"head_dim": 16, "per_layer_config": {}, "sliding_window": 16}
     attention |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
-    text = TEXT | attention | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 1.5}
+    text = TEXT | attention | experts | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 1.5}
     tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "position_embedding_size": 64}
     tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
     return tf.Gemma4Config(text_config=text, vision_config=tower, tie_word_embeddings=False)
@@ -172,6 +178,12 @@ FAMILIES = {
     "qwen2_wide": _qwen2(num_hidden_layers=2, vocab_size=16_384),
     "gpt_oss": Family(_gpt_oss, "GptOssForCausalLM", _swift_names("gpt_oss")),
     "gemma4": Family(_gemma4, "Gemma4ForConditionalGeneration", _swift_names("gemma4")),
+    "gemma4_moe": Family(
+        partial(_gemma4, enable_moe_block=True, num_experts=8, top_k_experts=2, moe_intermediate_size=48),
+        "Gemma4ForConditionalGeneration",
+        _swift_names("gemma4"),
+    ),
+    "glm5": Family(_glm5, "GlmMoeDsaForCausalLM", _swift_names("glm_moe_dsa")),
     "llama": Family(
         lambda: tf.LlamaConfig(**TEXT | {"num_attention_heads": 8}), "LlamaForCausalLM", _swift_names("llama")
     ),

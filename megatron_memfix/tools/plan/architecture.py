@@ -93,10 +93,6 @@ class Architecture:
     def has_plain_layers(self) -> bool:
         return self.is_known and self.model_type not in OWN_LAYER_TYPES
 
-    @property
-    def has_own_moe_layer(self) -> bool:
-        return self.model_type.startswith("gemma4")
-
     @cached_property
     def _shapes(self) -> set[AttentionShape]:
         return {layer.attention.shape for layer in self.layers}
@@ -260,6 +256,7 @@ def _attention(text: _Config, model_type: str, index: int) -> Attention:
             latent_width=query_rank + rank + rotary,
             index_heads=text.size("index_n_heads", default=0),
             index_size=text.size("index_head_dim", default=0),
+            index_top_k=text.size("index_topk", default=0),
         )
         return Attention(tuple(m for m in matrices if m.outputs), shape)
     is_global = kind == "full_attention"

@@ -12,26 +12,30 @@ from megatron_memfix.tools.plan.result import Finding
 
 # These say what is trained, or where a rollout runs.
 _PART_OF_THE_TASK = ("rlhf_type", "task_type", "target_modules", "modules_to_save", "vllm_mode", "use_ray")
+_BLOCKWISE = {"fp8_recipe": "blockwise"}
 _OFF: dict[str, Any] = {"moe_token_dispatcher_type": "alltoall", "expert_tensor_parallel_size": 1}
+_OFF |= _BLOCKWISE
 
 
 def _names(job: Job, model: Architecture) -> list[str]:
     causes = standing.causes(job, model)
     names = (cause.detail for patch in causes if patch != support.SEGMENTS for cause in causes[patch])
-    return [name for name in dict.fromkeys(names) if name in job.flags and name not in _PART_OF_THE_TASK]
+    given = job.flags.keys() | {"fp8_recipe"}  # Its default shuts tiles out.
+    return [name for name in dict.fromkeys(names) if name in given and name not in _PART_OF_THE_TASK]
 
 
 def switched_off(job: Job, model: Architecture) -> dict[str, Any]:
-    """Those that a later flag can switch off. The others, such as --fp8_format, can only be removed."""
+    """Those that a later flag can switch off. The others, such as --fp4_format, can only be removed."""
     names = _names(job, model)
     return {name: _OFF.get(name, False) for name in names if name in _OFF or job.flags[name] is True}
 
 
 def check(job: Job, model: Architecture) -> Iterator[Finding]:
-    """The fewest whose removal makes the job fit."""
+    """The fewest that must go for the job to fit."""
 
     def without(names: list[str]) -> Job:
-        return replace(job, flags={name: value for name, value in job.flags.items() if name not in names})
+        changed = replace(job, flags={name: value for name, value in job.flags.items() if name not in names})
+        return changed.with_flags(_BLOCKWISE) if "fp8_recipe" in names else changed
 
     def fits(names: list[str]) -> bool:
         changed = without(names)
@@ -44,6 +48,11 @@ def check(job: Job, model: Architecture) -> Iterator[Finding]:
             names = fewer
     changed = without(names)
     needed_gib = memory.with_least_need(changed, model, memory.estimate(changed, model, patched=True)).needed_gib
-    flags, tight = " and ".join(f"--{name}" for name in names), " (tight)" * overhead.is_tight(job, needed_gib)
-    message = f"Without {flags}, it fits this layout with memfix and needs {needed_gib:.1f} GiB{tight}."
-    yield Finding("warning", message, f"Remove {'them' if names[1:] else 'it'}, if the job can do without.")
+    removed, is_blockwise = [f"--{name}" for name in names if name not in _BLOCKWISE], "fp8_recipe" in names
+    changes = ["with --fp8_recipe blockwise"] * is_blockwise + [f"without {' and '.join(removed)}"] * bool(removed)
+    tight = " (tight)" * overhead.is_tight(job, needed_gib)
+    outcome = f"it fits this layout with memfix and needs {needed_gib:.1f} GiB{tight}"
+    message = f"{' and '.join(changes).capitalize()}, {outcome}."
+    fixes = ["Blockwise scaling needs Hopper or later, and CUDA 12.9."] * is_blockwise
+    fixes += [f"Remove {'them' if removed[1:] else 'it'}, if the job can do without."] * bool(removed)
+    yield Finding("warning", message, " ".join(fixes))

@@ -70,8 +70,6 @@ def _config_overrides(job: Job) -> dict[str, Any]:
 def _in_model(job: Job, model: Architecture) -> Iterator[Cause]:
     if job.version < (4, 5):
         yield support.EARLIER_TRAINER.found()
-    if model.has_own_moe_layer:
-        yield support.OWN_MOE_LAYER.found(model.model_type)
     yield from _in_layers(job, model)
     if model.tower and not model.tower.grouped:
         yield support.UNKNOWN_TOWER.found(model.model_type)
@@ -90,9 +88,11 @@ def _in_layers(job: Job, model: Architecture) -> Iterator[Cause]:
     if not model.has_plain_layers:
         yield support.UNKNOWN_MLP.found(model.model_type)
     # Before mcore-bridge, swift's latent attention is megatron-core's class with other methods.
-    is_untiled = any(shape.index_heads or (shape.kind == "latent" and job.version < (4, 1)) for shape in shapes)
+    is_untiled = any(shape.kind == "latent" and job.version < (4, 1) for shape in shapes)
     if has_own_layers or is_untiled:
         yield support.UNKNOWN_ATTENTION.found(model.model_type)
+    if model.has_sparse_attention:
+        yield support.SPARSE_CORE.found()
     if model.model_type == "gpt_oss":
         yield support.PER_HEAD_STATE.found(model.model_type)
         yield support.LEARNT_SINKS.found(model.model_type)

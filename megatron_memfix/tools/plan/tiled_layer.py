@@ -3,8 +3,10 @@
 from dataclasses import replace
 from functools import cached_property
 
+from megatron_memfix.rules import sizing
 from megatron_memfix.rules.sizing import LayerShape, Tiling, total
 from megatron_memfix.rules.sizing.attention import DELTA_RULE_CHUNK
+from megatron_memfix.rules.sizing.tensors import INDEX_BYTES
 from megatron_memfix.tools.plan.layer_memory import LayerMemory, Use, largest
 from megatron_memfix.tools.plan.moe_tile import Tile
 
@@ -20,6 +22,9 @@ class TiledLayer(LayerMemory):
 
     @cached_property
     def attention_kept(self) -> float:
+        if self.tiling.query_tiles > 1:
+            chosen_keys = self.gathered_tokens * self.shape.attention.index_top_k * INDEX_BYTES
+            return self.untiled.attention_kept + total(chosen_keys=chosen_keys, wider_key=self.heads[1])
         if self.tiling.attention_tiles == 1:
             return self.untiled.attention_kept
         shape, (query, key, value, output) = self.layer.attention.shape, self.heads
@@ -58,6 +63,8 @@ class TiledLayer(LayerMemory):
         return largest(*moments)
 
     def attention_moments(self) -> list[float]:
+        if self.tiling.query_tiles > 1:
+            return [self.attention_kept + self.hidden + self._sparse_backward]
         if self.tiling.attention_tiles == 1:
             return self.untiled.attention_moments()
         shape, (query, key, value, output) = self.layer.attention.shape, self.heads
@@ -77,6 +84,17 @@ class TiledLayer(LayerMemory):
             one_group += max(self.fp32(key + value) / key_heads - 2 * query / groups, 0)
             one_group += (key + value) / key_heads * (self.layout.cp > 1) * 5  # the ring's buffers
         return [after_the_projection, before + output_gradient + one_group]
+
+    @property
+    def _sparse_backward(self) -> float:
+        query, key, value, output = self.heads
+        scores = sizing.sparse_score_bytes(self.shape, int(self.tokens)) / self.job.samples
+        return total(
+            one_tile=scores / self.tiling.query_tiles,
+            output_and_query_gradients=output + query,
+            one_tiles_key_and_value_gradients=self.layout.cp * (self.fp32(key) + value),
+            their_sums=self.layout.cp * self.fp32(key + value),
+        )
 
     @property
     def _pads_values(self) -> bool:

@@ -44,10 +44,7 @@ def _in_model(job: Job, model: Architecture) -> Iterator[tuple[str, str]]:
     if parts:
         yield f"The config has parts that are not modelled: {', '.join(parts)}.", _FIRST_STEPS
     if model.has_sparse_attention:
-        message = (
-            "Sparse attention is not modelled beyond its indexer's scores, which grow with the square of the length."
-        )
-        yield message, _FIRST_STEPS
+        yield "Sparse attention is not modelled beyond its unfused scores, whose size depends on the release.", _TRACE
     if model.audio_parameters:
         yield "The audio tower is not modelled beyond its weights.", "With audio in the data, leave room for it."
 

@@ -11,7 +11,7 @@ _installed = False
 
 
 def install(device: str = "cpu") -> None:
-    """Replace CUDA, Transformer Engine's kernels, flash-linear-attention and apex, for the life of this process.
+    """Replace CUDA, Transformer Engine's kernels, and other compiled libraries, for the life of this process.
 
     Call it before Megatron is imported. What asks for a CUDA device gets `device`, and with "cuda" only the missing
     libraries are replaced. A second call does nothing.
@@ -21,7 +21,18 @@ def install(device: str = "cpu") -> None:
         return
     if imported := {"transformer_engine", "megatron.core"} & sys.modules.keys():
         raise RuntimeError(f"install the stand-in before {min(imported)} is imported")
-    from . import apex, cuda, engine, extension, imitation, interpreter, linear_attention, named_devices, older_python
+    from . import (
+        apex,
+        cuda,
+        engine,
+        extension,
+        hadamard,
+        imitation,
+        interpreter,
+        linear_attention,
+        named_devices,
+        older_python,
+    )
 
     _installed = True
     older_python.install()
@@ -34,4 +45,5 @@ def install(device: str = "cpu") -> None:
     else:
         imitation.install()
     apex.install()
+    hadamard.install()
     linear_attention.install()

@@ -1,0 +1,53 @@
+"""Runs a function of some queries and of all keys, as a module in parts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_memfix.patches.common import parts, rows
+from megatron_memfix.patches.common.gradient_sums import GradientSums
+from megatron_memfix.patches.common.token_tiles import Cut, EvenCuts
+
+
+def run(function: Callable[..., Tensor], tiles: int, by_query: Sequence[Tensor], shared: Sequence[Tensor]) -> Tensor:
+    """Joins `function(span, *those rows of by_query, *shared)` over the tiles. It gives a row for each query."""
+    return _QueryTiles(function, EvenCuts(len(by_query[0]), tiles), len(by_query))(*by_query, *shared)[0]
+
+
+class _QueryTiles(parts.Parts):
+    module = nn.Identity()  # It has no parameters.
+
+    def __init__(self, function: Callable[..., Tensor], cuts: EvenCuts, first_shared: int) -> None:
+        self.function, self.cuts, self.first_shared = function, cuts, first_shared
+
+    def __len__(self) -> int:
+        return len(self.cuts)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        def forward_tile(cut: Cut, *own: Tensor) -> list[Tensor]:
+            return [self.function(cut.span, *own, *inputs[self.first_shared :])]
+
+        return tuple(rows.by_tiles(self.cuts, self.cuts.length, forward_tile, inputs[: self.first_shared]))
+
+    def backward(
+        self, sums: GradientSums, inputs: Sequence[Tensor], needs_grad: Sequence[bool], grads: Sequence[Any]
+    ) -> Sequence[Tensor | None]:
+        first = self.first_shared
+        totals = {
+            place: torch.zeros_like(inputs[place], dtype=torch.promote_types(inputs[place].dtype, torch.float32))
+            for place in range(first, len(inputs))
+            if needs_grad[place]
+        }
+
+        def backward_tile(cut: Cut, grad: Tensor, *own: Tensor) -> list[Any]:
+            found = parts.differentiate(
+                lambda *leaves: [self.function(cut.span, *leaves)], sums, (*own, *inputs[first:]), needs_grad, [grad]
+            )
+            for place, total in totals.items():
+                total.add_(found[place])
+            return found[:first]
+
+        own = rows.by_tiles(self.cuts, self.cuts.length, backward_tile, (*grads, *inputs[:first]))
+        return *own, *(totals[at].to(inputs[at].dtype) if at in totals else None for at in range(first, len(inputs)))
