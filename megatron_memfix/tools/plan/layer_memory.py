@@ -160,14 +160,18 @@ class LayerMemory:
                 rotated=query + key,
                 gate_and_its_sigmoid=2 * output + self.fp32(output) if shape.gated else 0,
             )
-        keeps_scores = self.shape.attention.unfused and "core_attn" not in self.recomputed
         return total(
             layer_input=self._normed_input(inward),
             inputs=inputs,
             rotary_cosines_and_sines=2 * 2 * self.gathered_tokens * self.model.head_size * self.tuning.element,
-            scores=self._sharded(shape.heads * self.job.sample_length) if keeps_scores else 0,
+            scores=self.kept_scores,
             output=self._input_copies(outward, held_anyway=True) * output,
         )
+
+    @property
+    def kept_scores(self) -> float:
+        keeps = self.shape.attention.unfused and "core_attn" not in self.recomputed
+        return self._sharded(self.shape.attention.heads * self.job.sample_length) if keeps else 0
 
     @property
     def delta_net_input(self) -> float:

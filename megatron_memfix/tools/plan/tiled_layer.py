@@ -24,7 +24,8 @@ class TiledLayer(LayerMemory):
     def attention_kept(self) -> float:
         if self.tiling.query_tiles > 1:
             chosen_keys = self.gathered_tokens * self.shape.attention.index_top_k * INDEX_BYTES
-            return self.untiled.attention_kept + total(chosen_keys=chosen_keys, wider_key=self.heads[1])
+            kept = self.untiled.attention_kept - self.untiled.kept_scores
+            return kept + total(chosen_keys=chosen_keys, wider_key=self.heads[1])
         if self.tiling.attention_tiles == 1:
             return self.untiled.attention_kept
         shape, (query, key, value, output) = self.layer.attention.shape, self.heads

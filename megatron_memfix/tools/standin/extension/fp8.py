@@ -31,10 +31,14 @@ def _encode(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (x * scale).clamp(-largest, largest).to(dtype).view(torch.uint8).contiguous()
 
 
+def _scale_to(largest: float, amax: Tensor, powers_of_two: bool) -> Tensor:
+    scale = (largest / amax).nan_to_num().where(amax > 0, 1)
+    return scale.log2().floor().exp2() if powers_of_two else scale
+
+
 def _scale_for(amax: Tensor, quantizer: Any) -> Tensor:
-    amax = amax.clamp(min=quantizer.amax_epsilon)
-    scale = (torch.finfo(torch_dtype(quantizer.dtype)).max / amax).nan_to_num().where(amax > 0, 1)
-    return scale.log2().floor().exp2() if quantizer.force_pow_2_scales else scale
+    largest = torch.finfo(torch_dtype(quantizer.dtype)).max
+    return _scale_to(largest, amax.clamp(min=quantizer.amax_epsilon), quantizer.force_pow_2_scales)
 
 
 def _per_element(scales: Tensor, matrix: Tensor, square: bool) -> Tensor:
@@ -115,6 +119,34 @@ def bgrad_quantize(grad: Tensor, quantizer: Any) -> tuple[Tensor, Any]:
 def fp8_transpose(data: Tensor, dtype: Any, out: Tensor | None = None) -> Tensor:
     transposed = data.movedim(-1, 0).contiguous()
     return transposed if out is None else out.copy_(transposed.view_as(out))
+
+
+def _blocks_of(shard: Tensor, width: int, start: int, block: int, scales: Tensor) -> Tensor:
+    """For each element of a flat shard of a matrix, its square block's place among the flattened scales."""
+    places = torch.arange(start, start + shard.numel(), device=shard.device)
+    return places // width // block * scales.shape[1] + places % width // block
+
+
+def fp8_block_scaling_compute_partial_amax(
+    shard: Tensor, amax: Tensor, height: int, width: int, start: int, block: int
+) -> None:
+    blocks = _blocks_of(shard, width, start, block, amax)
+    amax.view(-1).scatter_reduce_(0, blocks, shard.detach().float().abs().flatten(), "amax")
+
+
+def fp8_block_scaling_partial_cast(
+    shard: Tensor, out: Tensor, scales: Tensor, height: int, width: int, start: int, block: int, dtype: Any
+) -> None:
+    scale = scales.view(-1)[_blocks_of(shard, width, start, block, scales)]
+    out.copy_(_encode(shard.detach().float().flatten(), scale, torch_dtype(dtype)))
+
+
+def multi_tensor_compute_scale_and_scale_inv(
+    chunk: int, skip: Tensor, lists: list[list[Tensor]], largest: float, powers_of_two: bool, epsilon: float
+) -> None:
+    for amax, scale, inverse in zip(*lists, strict=True):
+        scale.copy_(_scale_to(largest, amax.clamp(min=epsilon), powers_of_two))
+        inverse.copy_(scale.reciprocal())
 
 
 def dequantize_for_gemm(x: Any, rowwise: bool) -> Tensor:
