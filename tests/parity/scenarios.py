@@ -390,7 +390,7 @@ SCENARIOS |= {
         "qwen3_moe", "text", f"{MOE} recompute", BLOCKWISE | SELECTIVE | EP2 | CP2 | {"lora_rank": 16}
     ),
     "fp8_blockwise_weights": Scenario(
-        "qwen2_moe", "text", SHARED_MOE, BLOCKWISE | FULL | FUSED | EP2 | {"fp8_param_gather": True}
+        "qwen3_moe_blocks", "text", MOE, BLOCKWISE | FULL | FUSED | EP2 | {"fp8_param_gather": True}
     ),
 }
 

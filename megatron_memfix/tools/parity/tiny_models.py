@@ -28,6 +28,7 @@ ROUTED = {"moe_intermediate_size": 48, "n_routed_experts": 8, "num_experts_per_t
 ROUTED |= {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1}
 LINEAR_ATTENTION = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
 LINEAR_ATTENTION |= {"linear_num_value_heads": 4, "shared_expert_intermediate_size": 32, "head_dim": 32}
+WHOLE_BLOCKS = {"hidden_size": 128, "head_dim": 128, "moe_intermediate_size": 128, "num_hidden_layers": 2}
 TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
 
 # The first special token, and the size. With Qwen's own, the logits are most of a tiny job's time and memory.
@@ -196,6 +197,9 @@ FAMILIES = {
     ),
     "qwen3_moe": Family(
         lambda: tf.Qwen3MoeConfig(**TEXT | EXPERTS, head_dim=32), "Qwen3MoeForCausalLM", _swift_names("qwen3_moe")
+    ),
+    "qwen3_moe_blocks": Family(  # mcore-bridge saves FP8 weights only in whole blocks.
+        lambda: tf.Qwen3MoeConfig(**TEXT | EXPERTS | WHOLE_BLOCKS), "Qwen3MoeForCausalLM", _swift_names("qwen3_moe")
     ),
     "qwen2_moe": Family(
         lambda: tf.Qwen2MoeConfig(**TEXT | EXPERTS, shared_expert_intermediate_size=32),
