@@ -7,7 +7,7 @@ fire DDP's hook once per forward pass, so the layer runs as a module in one part
 It composes with TP, CP, EP and PP. The ranks that share a layer's collectives agree on the number of layers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -20,7 +20,7 @@ from megatron_memfix.patches.common.hooks import Call, Site
 from megatron_memfix.patches.common.protocols import Layer
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.patches.room import micro_batch
-from megatron_memfix.patches.room.layer_shapes import has_known_parts
+from megatron_memfix.patches.room.layer_shapes import has_known_parts, residual_streams
 from megatron_memfix.rules import support
 from megatron_memfix.rules.signs import Cause
 from megatron_memfix.runtime import account
@@ -54,7 +54,7 @@ def _takes(layer: Layer) -> bool:
 
 
 def _causes(layer: Layer) -> Iterator[Cause]:
-    if not hosts.is_plain_layer(layer) or not has_known_parts(layer):
+    if not hosts.is_plain_layer(layer) or not has_known_parts(layer) or residual_streams(layer.config) > 1:
         yield support.UNKNOWN_LAYER.found(type(layer).__name__)
     elif parts.order_matters(cast(nn.Module, layer)):
         yield from map(support.CHECKPOINTS_IN_LAYER.found, mcore.checkpointed_weights(layer))
@@ -80,7 +80,9 @@ def _call_layer(call: Call[Layer]) -> Any:
             output, *rest = call()
             return join(output), *rest
     account.count(PATCH)
-    (output,) = _WholeLayer(module, others)(hidden)
+    # megatron-core 0.21 takes the hidden states by position only, and some subclasses read them by name.
+    run = partial(module, **others) if call.args else lambda hidden: module(hidden_states=hidden, **others)
+    (output,) = _WholeLayer(module, run)(hidden)
     checkpoint_offload.offer_input(output.grad_fn, hidden, layer.config)
     return output, None
 
@@ -88,14 +90,14 @@ def _call_layer(call: Call[Layer]) -> Any:
 class _WholeLayer(parts.Parts):
     replays_random_state = True  # FP4 rounds gradients at random, and those draws must stay new.
 
-    def __init__(self, layer: nn.Module, others: dict[str, Any]) -> None:
+    def __init__(self, layer: nn.Module, run: Callable[[Tensor], tuple]) -> None:
         from megatron.core.tensor_parallel import random
 
         self.module, self._random, self._rotary = layer, random, mcore.rotary_as_it_is()
         # Attention dropout draws from Megatron's tracked generators, which a module in parts does not replay.
         self._random_states = random._get_all_rng_states()
         self._scales = quantisation.LayerScales(layer)
-        self._segment = recompute.Segment(lambda hidden: layer(hidden_states=hidden, **others)[:1], is_ours=True)
+        self._segment = recompute.Segment(lambda hidden: run(hidden)[:1], is_ours=True)
 
     def __len__(self) -> int:
         return 1

@@ -99,7 +99,7 @@ class Hook:
         target = _find(module, site.target)
         if self.state != WAITING or (target is None and getattr(module.__spec__, "_initializing", False)):
             return
-        checked = _find(module, f"{site.target.rpartition('.')[0]}.{site.via}") if site.via and target else target
+        checked = _checked(module, site) if target else None
         if (target is None and site.optional) or (site.only_beside and not hasattr(module, site.only_beside)):
             self.state = ABSENT
         elif change := _change(site, checked):
@@ -170,6 +170,17 @@ def _find(owner: Any, path: str) -> Any:
     for name in path.split("."):
         owner = getattr(owner, name, None)
     return owner
+
+
+def _checked(module: ModuleType, site: Site) -> Any:
+    """A mixin's method that passes on whatever it is given takes the arguments of the method behind it."""
+    path, _, name = site.target.rpartition(".")
+    owner = _find(module, path) if path else module
+    function = getattr(owner, site.via or name, None)
+    if site.uses or function is None or _positions(function):
+        return function
+    inherited = (getattr(base, site.via or name, None) for base in getattr(owner, "__mro__", ()))
+    return next((each for each in inherited if each is not None and _positions(each)), function)
 
 
 def _change(site: Site, function: Any) -> str | None:

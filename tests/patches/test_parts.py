@@ -1,6 +1,7 @@
 """A module that runs in parts behaves under autograd and DDP as it does whole."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
@@ -82,7 +83,8 @@ def retained_graph(model):
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
     from megatron.core.transformer.spec_utils import build_module
 
-    layer = build_module(get_moe_module_spec(False, 4, False), config=model.config, layer_number=1)
+    spec = get_moe_module_spec(False, 4, False)
+    layer = (spec if isinstance(spec, partial) else partial(build_module, spec))(config=model.config, layer_number=1)
     total = layer(torch.randn(48, 1, 32, requires_grad=True))[0].square().mean()
     total.backward(retain_graph=True)
     total.backward()

@@ -46,7 +46,7 @@ def _step_with_indexer_loss(model):
     from megatron.core.transformer.experimental_attention_variant.dsa import DSAIndexerLossLoggingHelper as Log
 
     Log.tracker.clear()
-    results = step(model, more_per_rank=0, same_tokens=True)
+    results = step(model, 200, more_per_rank=0, same_tokens=True)
     return results | {name: value for name, value in Log.tracker.items() if name == "values"}
 
 
@@ -54,7 +54,7 @@ def _compare(options):
     model = build(**options)
     use()
     expected = _step_with_indexer_loss(model)
-    use(*PATCH_NAMES, gpu_gib=0, chunk_tokens=10)
+    use(*PATCH_NAMES, gpu_gib=0, chunk_tokens=30)
     assert_same(_step_with_indexer_loss(model), expected)
     indexer_learns = any(grad.any() for name, grad in expected.items() if ".indexer." in name)
     assert indexer_learns == ("values" in expected) == bool(model.config.dsa_indexer_loss_coeff)

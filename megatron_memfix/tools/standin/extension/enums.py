@@ -35,6 +35,7 @@ def open_enum(name: str, *first_members: str) -> Any:
 
 DTYPE = open_enum("DType", *TORCH_DTYPES)
 QKV_FORMAT = open_enum("NVTE_QKV_Format")
+SCALE_FORMAT = open_enum("Float8BlockScaleTensorFormat")
 # These two index the scales of delayed scaling, so their order matters.
 FORWARD_TENSORS = open_enum(
     "FP8FwdTensors", *(f"GEMM{gemm}_{part}" for gemm in (1, 2, 3) for part in ("INPUT", "WEIGHT", "OUTPUT"))

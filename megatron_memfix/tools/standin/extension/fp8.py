@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..kernels import rows
 from ..modules import refuse
-from .enums import torch_dtype
+from .enums import SCALE_FORMAT, torch_dtype
 
 BLOCK = 128
 # The attribute that holds each argument of a tensor class.
@@ -101,9 +101,12 @@ def quantize(tensor: Tensor, quantizer: Any, out: Any = None, skip: Tensor | Non
     if blockwise:
         parts["is_2D_scaled"] = quantizer.block_scaling_dim == 2
     tensor_class = _tensor_class(blockwise, quantizer.internal)
+    takes = inspect.signature(tensor_class.__new__).parameters
+    if "data_format" in takes:  # The other format is for a gather, and is not told apart here.
+        parts["data_format"] = SCALE_FORMAT.GEMM_READY
     if not quantizer.internal:
         parts |= {"shape": tensor.shape, "dtype": tensor.dtype}
-    elif "fake_dtype" in inspect.signature(tensor_class.__new__).parameters:
+    elif "fake_dtype" in takes:
         parts["fake_dtype"] = tensor.dtype
     return tensor_class(**parts)
 
