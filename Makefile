@@ -12,10 +12,12 @@ STACKS ?= $(basename $(notdir $(wildcard requirements/stacks/*.txt)))
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # What a stack runs. Only a plain program can use megatron-core from 0.20, and Transformer Engine's releases differ
 # in how they accumulate gradients and what they save.
-PLAIN_TESTS := tests/rules tests/patches/test_plain_program.py tests/patches/test_parts.py tests/patches/test_standing_aside.py
+PLAIN_TESTS := tests/rules tests/patches/test_plain_program.py tests/patches/test_parts.py tests/patches/test_standing_aside.py \
+	tests/patches/test_sparse_attention.py
 STACK_TESTS ?= -m "not extended" tests/parity/test_parity.py tests/job/test_record_release.py $(PLAIN_TESTS)
 stack-core-0.2%: STACK_TESTS = $(PLAIN_TESTS) tests/patches/test_without_a_trainer.py
-stack-te-%: STACK_TESTS = tests/parity/test_parity.py -k "bf16_lora or bf16_full_trained_tower or bf16_offload"
+stack-te-%: STACK_TESTS = tests/parity/test_parity.py tests/patches/test_quantisation.py \
+	-k "bf16_lora or bf16_full_trained_tower or bf16_offload or quantisation"
 
 # Compiling all that pip installs takes minutes, so Python caches what it imports.
 unexport PYTHONDONTWRITEBYTECODE

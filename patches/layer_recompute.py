@@ -20,7 +20,7 @@ from megatron_memfix.patches.common.hooks import Call, Site
 from megatron_memfix.patches.common.protocols import Layer
 from megatron_memfix.patches.hosts import mcore
 from megatron_memfix.patches.room import micro_batch
-from megatron_memfix.patches.room.layer_shapes import has_known_parts, residual_streams
+from megatron_memfix.patches.room.layer_shapes import has_known_parts, is_moe, residual_streams
 from megatron_memfix.rules import support
 from megatron_memfix.rules.signs import Cause
 from megatron_memfix.runtime import account
@@ -60,6 +60,9 @@ def _causes(layer: Layer) -> Iterator[Cause]:
         yield from map(support.CHECKPOINTS_IN_LAYER.found, mcore.checkpointed_weights(layer))
     if quantisation.is_configured(layer.config) and not quantisation.scales_are_known(layer):
         yield support.UNKNOWN_SCALES.found()
+    if quantisation.is_delayed(layer.config) and hosts.is_plain_layer(layer):
+        yield from map(support.CHECKPOINTS_UPDATE_SCALES.found, mcore.checkpointed_weights(layer))
+    yield from quantisation.engine_causes(layer.config, is_moe(layer))
     yield from parts.hook_causes(layer)
 
 

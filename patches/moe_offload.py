@@ -57,7 +57,9 @@ def _offer_saved(experts: nn.Module, inputs: tuple, outputs: tuple) -> None:
     def is_activation(tensor: Tensor | None) -> bool:
         if type(tensor) is not Tensor or tensor.device != rows.device:
             return False
-        return id(tensor.untyped_storage()) not in weights and tensor.untyped_storage().nbytes() >= smallest
+        storage = tensor.untyped_storage()
+        # One that cannot be resized borrows its bytes, as blockwise FP8 copies do from a block for all experts.
+        return id(storage) not in weights and storage.nbytes() >= smallest and storage.resizable()
 
     nodes = _nodes_between(inputs, outputs[0])
     slots = [slot for node in nodes for slot, tensor in private.saved_by(node) if is_activation(tensor)]

@@ -40,16 +40,19 @@ def _naming_the_head(flag: str) -> Sign:
     return Sign("", flag, ["output_layer"], lambda names: "output_layer" in str(names), only_with=adapters)
 
 
-def _recomputing(*modules: str) -> Sign:
-    overlapped = Sign(flag="overlap_grad_reduce", only_with=_one_of("selective", flag="recompute_granularity"))
+def _recomputing(*modules: str, beside: Sign) -> Sign:
+    selective = _one_of("selective", flag="recompute_granularity", only_with=beside)
     return Sign(
         "",
         "recompute_modules",
         [modules[0]],
         lambda names: not set(modules).isdisjoint(re.findall(r"\w+", str(names))),
-        only_with=overlapped,
+        only_with=selective,
     )
 
+
+_WITH_WEIGHTS = "mlp", "moe", "layernorm", "shared_experts", "mla_up_proj"
+_OVERLAPPED, _FP8 = Sign(flag="overlap_grad_reduce"), Sign("fp8", "fp8_format", "e4m3")
 
 # The whole job.
 CUDA_GRAPHS = _rule(
@@ -62,7 +65,7 @@ FSDP = _rule("FSDP", (*_HEADS, "vision", _MOE_TILES, *_LAYERS, _CACHE, _MOE_OFFL
 PER_TENSOR_FP8 = _rule(
     "FP8 under delayed or per-tensor scaling",
     (_MOE_TILES, *_TOKEN_TILES, _CACHE),
-    _one_of("delayed", "tensorwise", option="fp8_recipe", only_with=Sign("fp8", "fp8_format", "e4m3")),
+    _one_of("delayed", "tensorwise", option="fp8_recipe", only_with=_FP8),
     fix="use --fp8_recipe blockwise",
 )
 _rule("FP4", (_MOE_TILES, *_TOKEN_TILES, _CACHE), Sign("fp4", "fp4_format", "e2m1"))
@@ -75,6 +78,11 @@ _rule(
     "custom quantisers, which may keep a state",
     (_MOE_TILES, *_LAYERS, _CACHE),
     *(Sign(f"{kind}_quantizer_factory", example="own.factory", since=(0, 16)) for kind in ("fp8", "fp4")),
+)
+EARLIER_ENGINE = _rule(
+    "FP4, or FP8 in experts, on Transformer Engine before 2.12, unless every layer is recomputed",
+    ("recompute", _MOE_TILES),
+    fix="upgrade it",
 )
 UNKNOWN_SCALES = _rule("a Transformer Engine that keeps its scales in an unknown way", ("recompute",))
 _rule(
@@ -107,13 +115,20 @@ _rule(
 CHECKPOINTS_IN_LAYER = _rule(
     "overlapped gradient reduction beside selective recompute of weights",
     ("recompute",),
-    _recomputing("mlp", "moe", "layernorm", "shared_experts", "mla_up_proj"),
+    _recomputing(*_WITH_WEIGHTS, beside=_OVERLAPPED),
     fix="use --recompute_modules core_attn, or full recompute",
 )
 CHECKPOINTS_IN_ATTENTION = _rule(
     "overlapped gradient reduction beside selective recompute inside attention",
     ("attention_tiles",),
-    _recomputing("mla_up_proj"),
+    _recomputing("mla_up_proj", beside=_OVERLAPPED),
+    fix="use --recompute_modules core_attn, or full recompute",
+)
+# Each of those checkpoints updates the scales, with a collective that a recomputed layer would leave out.
+CHECKPOINTS_UPDATE_SCALES = _rule(
+    "delayed FP8 scaling beside selective recompute of weights",
+    ("recompute",),
+    _recomputing(*_WITH_WEIGHTS, beside=_one_of("delayed", flag="fp8_recipe", only_with=_FP8)),
     fix="use --recompute_modules core_attn, or full recompute",
 )
 HOOKED_MODULE = _rule("a forward hook, which would see no graph", _LAYERS)

@@ -17,6 +17,7 @@ class Config(Protocol):
     deterministic_mode: bool
     fp8: str | None
     fp4: str | None
+    fp8_recipe: str
     fp8_param: bool
 
     num_attention_heads: int

@@ -13,6 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron_memfix.patches.common.protocols import Config, Layer
+from megatron_memfix.rules import support
+from megatron_memfix.rules.signs import Cause
 
 ENGINE = "transformer_engine.pytorch"
 # A weight gradient's scales each cover this many tokens under blockwise scaling, and a quarter as many under MXFP8.
@@ -34,6 +36,19 @@ def autocast_as_it_is() -> Callable[[], contextlib.AbstractContextManager[Any]]:
         return contextlib.nullcontext
     recipe, group = _manager().get_fp8_recipe(), _manager().get_fp8_group()
     return partial(sys.modules[ENGINE].fp8_autocast, enabled=True, fp8_recipe=recipe, fp8_group=group)
+
+
+def is_delayed(config: Config) -> bool:
+    return bool(config.fp8) and config.fp8_recipe == "delayed"
+
+
+def engine_causes(config: Config, has_experts: bool) -> Iterator[Cause]:
+    """Outside its own checkpoint, an early release's pass without gradients takes weights' transposes from backward."""
+    from megatron.core.utils import is_te_min_version
+
+    is_checkpointed = config.recompute_granularity == "full" and config.recompute_method == "uniform"
+    if (config.fp4 or (config.fp8 and has_experts)) and not is_checkpointed and not is_te_min_version("2.12.0"):
+        yield support.EARLIER_ENGINE.found()
 
 
 def scales_are_known(layer: Layer) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from megatron_memfix.patches import dispatcher_leak, hosts
-from megatron_memfix.patches.common import hooks, parts, recompute, standing
+from megatron_memfix.patches.common import hooks, parts, quantisation, recompute, standing
 from megatron_memfix.patches.common.gradient_sums import held_bytes
 from megatron_memfix.patches.common.hooks import Call, Site
 from megatron_memfix.patches.common.protocols import Dispatcher, MoELayer
@@ -73,6 +73,7 @@ def _takes(layer: MoELayer) -> bool:
 
 def _causes(layer: MoELayer) -> Iterator[Cause]:
     dispatcher = _dispatcher(layer)
+    yield from quantisation.engine_causes(layer.config, has_experts=True)
     if not hosts.is_tiled_moe_layer(layer):
         yield support.OWN_MOE_LAYER.found(type(layer).__name__)
     if getattr(layer.config, "moe_token_dispatcher_type", None) != "alltoall":

@@ -9,11 +9,13 @@ from megatron_memfix.patches.common import quantisation
 from megatron_memfix.patches.common.token_tiles import EvenCuts
 from megatron_memfix.rules import support
 from megatron_memfix.runtime import report
+from megatron_memfix.tools.job.releases import parse_version
 from megatron_memfix.tools.standin import engine
 from tests.parity import warm
 from tests.patches.program import DENSE, FULL_RECOMPUTE, assert_same, build, step, use
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not engine.release(), reason="the imitation has no FP8")]
+IS_EARLY = parse_version(engine.release() or "0.0") < (2, 12)
 TOKENS = 272  # two blocks that share a scale, and a part of a third
 FORCED = {"gpu_gib": 0, "chunk_tokens": 16}
 SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "moe"]}
@@ -41,6 +43,13 @@ def _train(recipe, options, patches, short_rank=None):
     return steps, report.snapshot()["patches"]
 
 
+def _row_after_the_same_result(recipe, options, patch):
+    ((expected, _),), ((actual, patches),) = (warm.call(_train, recipe, options, each) for each in ((), (patch,)))
+    for each in zip(actual, expected, strict=True):
+        assert_same(*each)
+    return patches[patch]
+
+
 @pytest.mark.parametrize(
     ("recipe", "options", "patch"),
     [
@@ -53,10 +62,58 @@ def _train(recipe, options, patches, short_rank=None):
     ],
 )
 def test_whole_layers_give_stocks_gradients_in_every_step(recipe, options, patch):
-    ((expected, _),), ((actual, patches),) = (warm.call(_train, recipe, options, each) for each in ((), (patch,)))
-    assert patches[patch]["calls"]
-    for each in zip(actual, expected, strict=True):
-        assert_same(*each)
+    row = _row_after_the_same_result(recipe, options, patch)
+    assert support.EARLIER_ENGINE.label in row["reason"] if IS_EARLY and patch == "recompute" else row["calls"]
+
+
+def test_checkpoints_that_update_the_delayed_scales_keep_their_layers():
+    row = _row_after_the_same_result("delayed", DENSE | SELECTIVE | {"recompute_modules": ["mlp"]}, "recompute")
+    assert not row["calls"] and support.CHECKPOINTS_UPDATE_SCALES.label in row["reason"]
+
+
+def _short_between_a_forward_and_its_backward(patch):
+    """As in a pipeline's warm-up."""
+    model, ids, results = fp8("blockwise"), torch.arange(33)[None], []
+    for patches in ((), (patch,)):
+        model.zero_grad()
+        losses = []
+        for chosen in ({}, FORCED):
+            use(*patches, **chosen)
+            losses.append(model(ids[:, :-1], ids[:, :-1], None, labels=ids[:, 1:]).mean())
+        losses[0].backward()
+        results.append({name: each.grad for name, each in model.named_parameters()})
+    assert_same(*results)
+    return report.snapshot()["patches"][patch]
+
+
+@pytest.mark.parametrize("patch", ["recompute", "moe_tiles"])
+def test_a_pass_without_a_graph_leaves_an_earlier_graphs_weights_alone(patch):
+    (row,) = warm.call(_short_between_a_forward_and_its_backward, patch)
+    assert support.EARLIER_ENGINE.label in row["reason"] if IS_EARLY else row["calls"]
+
+
+class _Borrowed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return torch.from_numpy(tensor.detach().numpy())
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+def _offloaded_with(borrows):
+    model = build()
+    for layer in model.decoder.layers if borrows else ():
+        layer.mlp.experts.linear_fc1.register_forward_hook(lambda _, __, outputs: (_Borrowed.apply(outputs[0]), None))
+    use("moe_offload", **FORCED)
+    step(model)
+    return report.snapshot()["patches"]["moe_offload"]["calls"]
+
+
+def test_a_view_of_another_allocation_is_not_offloaded():
+    (owned,), (borrowed,) = (warm.call(_offloaded_with, borrows) for borrows in (False, True))
+    assert 0 < borrowed < owned
 
 
 def test_ranks_that_recompute_different_layers_still_share_their_delayed_scales():

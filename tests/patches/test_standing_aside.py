@@ -205,7 +205,8 @@ TESTED_ELSEWHERE = support.TENSOR_SUBCLASS, support.MEMORY_POOL, support.NCCL_RE
 TESTED_ELSEWHERE += support.UNKNOWN_TOWER, support.CHECKPOINTS_IN_LAYER, support.CHECKPOINTS_IN_ATTENTION
 TESTED_ELSEWHERE += support.EARLIER_TRAINER, support.OWN_TRAINER_LOSS, support.SMALLER_TEACHER  # in parity/test_heads
 TESTED_ELSEWHERE += support.INNER_FEATURES, support.UNMASKED_AUDIO  # in test_towers
-TESTED_ELSEWHERE += support.UNKNOWN_SCALES, support.SPARSE_CORE  # in test_quantisation and test_sparse_attention
+TESTED_ELSEWHERE += support.UNKNOWN_SCALES, support.EARLIER_ENGINE  # in test_quantisation, like the next
+TESTED_ELSEWHERE += support.CHECKPOINTS_UPDATE_SCALES, support.SPARSE_CORE  # the latter in test_sparse_attention
 
 
 def test_every_rule_has_a_test():

@@ -64,6 +64,8 @@ def test_the_planner_credits_no_patch_that_a_rule_stops(rule, sign):
     condition = sign
     while condition := condition.only_with:
         job = job.with_flags({condition.name: condition.example})
+        if condition.name == "fp8_recipe":  # It stops other patches by itself.
+            everything = standing.active(job.with_flags({"fp8_format": "e4m3"}), model)
     if sign.name in known_flags():
         job = job.with_flags({sign.name: sign.example})
     else:

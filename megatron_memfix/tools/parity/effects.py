@@ -22,6 +22,7 @@ class Effects:
         self.settings: dict[str, Any] = {}
         self.seen = dict.fromkeys(("padding_free", "packed", "fp8"), False)
         wrap(TE_LAYERS, "TEDotProductAttention.forward", self._attend)
+        wrap("megatron.core.transformer.experimental_attention_variant.dsa", "DSAttention.forward", self._attend)
 
     def note_settings(self, *sources: Any) -> None:
         for source in sources:
@@ -49,9 +50,9 @@ class Effects:
     def _attend(self, stock: Callable[..., Any], attention: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
-        if (packing := kwargs.get("packed_seq_params")) is not None:
+        if (bounds := getattr(kwargs.get("packed_seq_params"), "cu_seqlens_q", None)) is not None:
             self.seen["padding_free"] = True
-            self.seen["packed"] |= len(packing.cu_seqlens_q) > 2
+            self.seen["packed"] |= len(bounds) > 2
         self.seen["fp8"] |= FP8GlobalStateManager.is_fp8_enabled()
         return stock(*args, **kwargs)
 

@@ -1,0 +1,44 @@
+"""Jobs that some option or architecture once kept from their savings, traced at full size."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.plan_accuracy import FULL, read_job
+from megatron_memfix.rules import settings
+from megatron_memfix.rules.sizing import GIB
+from megatron_memfix.tools.plan import architecture, memory
+from megatron_memfix.tools.trace import workers
+from megatron_memfix.tools.trace.messages import Request
+
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
+LORA = f"--tuner_type lora --global_batch_size 8 {FULL}"
+JOBS = {
+    "saved head": "--max-length 131072 -- --model Qwen/Qwen3-8B --modules_to_save word_embeddings output_layer "
+    "--tensor_model_parallel_size 2 --sequence_parallel true",
+    "capacity limit": "--max-length 262144 -- --model Qwen/Qwen3-30B-A3B --expert_model_parallel_size 8 "
+    "--moe_permute_fusion true --moe_expert_capacity_factor 2",
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_it_fits_eight_cards(name):
+    job = read_job(f"--gpus 8 --gpu-memory 79.6 {JOBS[name]} --packing true {LORA}".split())
+    trace = workers.run(Request(job, True))
+    print(name, trace.peak / GIB, memory.estimate(job, architecture.read(job.config), True).peak_gib)
+    assert trace.peak <= 68 * GIB
+
+
+def sparse_layer(tokens):
+    layout = "--tensor_model_parallel_size 8 --sequence_parallel true --expert_model_parallel_size 8"
+    job = read_job(f"--gpus 8 --max-length {tokens} -- --model GLM-5 {layout} --padding_free false {LORA}".split())
+    job = replace(job, config=job.config | {"num_hidden_layers": 1, "first_k_dense_replace": 0})
+    return replace(job.with_flags({"global_batch_size": 1}), env=job.env | {settings.GPU_GIB: "0"})
+
+
+def test_a_sparse_layer_grows_in_proportion_to_the_length():
+    lengths = 16384, 32768, 65536, 131072
+    traces = workers.run_all([Request(sparse_layer(tokens), True) for tokens in lengths])
+    sizes = [trace.peak - trace.moments["backward"]["weights"] for trace in traces]
+    print([size / GIB for size in sizes])
+    assert all(longer <= 2 * shorter for shorter, longer in zip(sizes, sizes[1:], strict=False))
