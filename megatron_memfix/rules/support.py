@@ -149,7 +149,7 @@ _rule(
 )
 _rule("replayed routing", ("recompute",), Sign("moe_enable_routing_replay", since=(0, 16)))
 _rule("overlapped TP communication, whose buffers have one size", _TOKEN_TILES, Sign("tp_comm_overlap"))
-_rule("their overlap with the all-to-alls", (SHARED_EXPERTS,), Sign("moe_shared_expert_overlap"))
+OVERLAPPED_SHARED_EXPERTS = _rule("their overlap with all-to-alls that `moe_tiles` does not run", (SHARED_EXPERTS,))
 _rule("fused projections and rotary", ("attention_tiles",), Sign("fused_single_qkv_rope"))
 _rule(
     "contiguous CP shards, whose positions differ",

@@ -30,6 +30,7 @@ class Config(Protocol):
     moe_router_topk: int
     moe_ffn_hidden_size: int
     moe_shared_expert_intermediate_size: int | None
+    moe_shared_expert_overlap: bool
     moe_permute_fusion: bool
 
     tensor_model_parallel_size: int

@@ -77,7 +77,8 @@ class LayerScales:
         self._updates_gradient_scales = _manager().is_first_fp8_module()
         yield
         for module in self._layer.modules():
-            if hasattr(state := getattr(module, STATE, {}).get("scaling_fwd"), "amax_history"):
+            state: Any = getattr(module, STATE, {}).get("scaling_fwd")
+            if hasattr(state, "amax_history"):
                 self._scales.append((state, state.scale.clone()))
                 # A pass without gradients caches no transpose, and the next would quantise anew with another scale.
                 for weight in getattr(module, CACHED_WEIGHTS).values():

@@ -1,15 +1,17 @@
 """Hooks the dense MLP and the shared expert."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from megatron_memfix.patches.common import hooks, parts, recompute, standing
 from megatron_memfix.patches.common.hooks import Call, Site
-from megatron_memfix.patches.common.objects import class_name
+from megatron_memfix.patches.common.objects import class_name, shadow
 from megatron_memfix.patches.common.protocols import Layer
 from megatron_memfix.patches.common.token_tiles import TokenTiles, cuts_of, with_bias
 from megatron_memfix.patches.hosts import mcore
@@ -56,10 +58,15 @@ def _mlp_of(layer: Layer) -> nn.Module | None:
 def _takes(layer: Layer) -> bool:
     if (mlp := _mlp_of(layer)) is None or not standing.applies(PATCH, layer.config, *_causes(mlp)):
         return False
-    if layer.mlp is moe_of(layer) and not standing.applies(support.SHARED_EXPERTS, layer.config):
+    if layer.mlp is moe_of(layer) and not standing.applies(support.SHARED_EXPERTS, None, *_shared_causes(layer)):
         return False
     account.count(PATCH, 0)
     return True
+
+
+def _shared_causes(layer: Layer) -> Iterator[Cause]:
+    if layer.config.moe_shared_expert_overlap and not micro_batch.takes("moe_tiles", layer):
+        yield support.OVERLAPPED_SHARED_EXPERTS.found("moe_shared_expert_overlap")
 
 
 def _causes(mlp: nn.Module) -> Iterator[Cause]:
@@ -70,30 +77,61 @@ def _causes(mlp: nn.Module) -> Iterator[Cause]:
 
 
 def _forward(own_class: str, call: Call[nn.Module]) -> Any:
-    mlp, running = call.instance, layers.running()
+    mlp = call.instance
     # A shared expert calls the dense MLP's method too, and a routed expert passes its tokens' probabilities.
     if class_name(mlp) != own_class or call.get("per_token_scale") is not None:
         return call()
-    is_the_layers = (
-        running is not None and mlp is _mlp_of(running.layer) and micro_batch.might_take(PATCH, running.layer)
-    )
-    choice = recompute.record_of(mlp, _Choice)
-    if choice.tiles is None:
-        choice.tiles = running.shape.tiling.mlp_tiles if running and is_the_layers else 0
-    if not choice.tiles or (choice.tiles == 1 and not parts.order_matters(mlp)):
+    tiles, is_dense = _tile_count(mlp), own_class == _class_of(DENSE)
+    if not tiles or (tiles == 1 and not parts.order_matters(mlp)):
         return call()
-    is_dense = own_class == _class_of(DENSE)
-    if choice.tiles == 1:
+    if tiles == 1:
         with parts.run_whole(mlp) as join:
             result = call()
             return (join(result[0]), result[1]) if is_dense else join(result)
-    hidden = call["hidden_states"]
-    tiles = TokenTiles(mlp, partial(_tile, call.stock, is_dense), cuts_of(PATCH, mlp, len(hidden), choice.tiles))
+    output = _in_tiles(mlp, partial(_tile, call.stock, is_dense), call["hidden_states"], tiles)
+    return (output, None) if is_dense else output
+
+
+def start_overlapped(shared: Any, hidden: Tensor) -> Callable[[], Tensor]:
+    """Starts a shared expert whose steps the dispatcher would call, and gives a function that waits for its output."""
+    tiles = _tile_count(shared)
+    if tiles > 1:
+        output = _in_tiles(shared, partial(_overlapped_tile, shared), hidden, tiles)
+        return lambda: output
+    with parts.run_whole(shared) if tiles else contextlib.nullcontext(lambda output: output) as join:
+        _launch(shared, hidden)
+    return lambda: join(shared.get_output())
+
+
+def _tile_count(mlp: nn.Module) -> int:
+    """0 if no rank could tile it."""
+    choice, running = recompute.record_of(mlp, _Choice), layers.running()
+    if choice.tiles is None:
+        is_the_layers = running and mlp is _mlp_of(running.layer) and micro_batch.might_take(PATCH, running.layer)
+        choice.tiles = running.shape.tiling.mlp_tiles if running and is_the_layers else 0
+    return choice.tiles
+
+
+def _in_tiles(mlp: nn.Module, function: Callable[[Tensor], list[Tensor]], hidden: Tensor, tiles: int) -> Tensor:
+    running = layers.running()
     is_unread = (
         running is not None and layers.output_is_unread(running.layer.mlp) and not private.has_forward_hooks(mlp)
     )
-    output = parts.run(tiles, [hidden], is_unread)
-    return (output, None) if is_dense else output
+    return parts.run(TokenTiles(mlp, function, cuts_of(PATCH, mlp, len(hidden), tiles)), [hidden], is_unread)
+
+
+def _launch(shared: Any, hidden: Tensor) -> None:
+    shared.pre_forward_comm(hidden)
+    shared.linear_fc1_forward_and_act()
+    shared.linear_fc2_forward()
+    shared.post_forward_comm()
+
+
+def _overlapped_tile(shared: Any, hidden: Tensor) -> list[Tensor]:
+    """On the layer's stream, since the allocator keeps each stream's free memory apart."""
+    with shadow(shared, "stream", torch.cuda.current_stream()):
+        _launch(shared, hidden)
+        return [shared.get_output()]
 
 
 def _tile(stock: Callable[..., Any], is_dense: bool, hidden: Tensor) -> list[Tensor]:

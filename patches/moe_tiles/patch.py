@@ -13,6 +13,7 @@ from megatron_memfix.patches.common.gradient_sums import held_bytes
 from megatron_memfix.patches.common.hooks import Call, Site
 from megatron_memfix.patches.common.protocols import Dispatcher, MoELayer
 from megatron_memfix.patches.hosts import mcore
+from megatron_memfix.patches.mlp_tiles import patch as mlp_tiles
 from megatron_memfix.patches.moe_tiles import schedule
 from megatron_memfix.patches.moe_tiles.cuts import Cuts
 from megatron_memfix.patches.moe_tiles.experts import TiledExperts
@@ -102,11 +103,7 @@ def _experts(call: Call[MoELayer]) -> Any:
         return call()
     handshake.verify()
     hidden, dispatcher, shared = call["hidden_states"], bypass.dispatcher, bypass.dispatcher.shared_experts
-    if shared is not None:
-        shared.pre_forward_comm(hidden)
-        shared.linear_fc1_forward_and_act()
-        shared.linear_fc2_forward()
-        shared.post_forward_comm()
+    shared_output = None if shared is None else mlp_tiles.start_overlapped(shared, hidden)
     routing_map_TE, choices = bypass.routing_maps.pop(), recompute.record_of(layer, _Choices)
     shape, has_latent = layer_shape(layer.config, is_moe=True), getattr(layer.config, "moe_latent_size", None)
     basis = choices.cuts or schedule.Wish(
@@ -123,7 +120,7 @@ def _experts(call: Call[MoELayer]) -> Any:
     experts = TiledExperts(layer.experts, tiles, partial(AllToAll, dispatcher))
     inputs = hidden.view(-1, hidden.shape[-1]), call["probs"], routing_map_TE
     output = parts.run(experts, inputs, is_unread).view(hidden.shape)
-    return output if shared is None else output + shared.get_output(), None
+    return output if shared_output is None else output + shared_output(), None
 
 
 def _report(layer: MoELayer, tiles: schedule.Schedule) -> None:

@@ -16,6 +16,7 @@ NO_RECOMPUTE = {"recompute_granularity": "none", "recompute_method": None, "reco
 SELECTIVE = NO_RECOMPUTE | {"recompute_granularity": "selective"}
 EP2 = {"expert_model_parallel_size": 2}
 TP2 = {"tensor_model_parallel_size": 2}
+OVERLAPPED_SHARED = {"moe_shared_expert_overlap": True}
 MTP = {"mtp_num_layers": 1}
 SHARED_MTP = FULL | FUSED | EP2 | {"mtp_num_layers": 2, "mtp_shared_weights": True, "padding_free": False}
 
@@ -65,6 +66,12 @@ def experts_overlap(patched):
 
 def rounds_apart(patched):
     assert "weight gradients round differently" in compare.summary(patched)["patches"]["moe_tiles"]["reason"]
+
+
+def tiles_shared_experts(patched):
+    """The embeddings' tiles count too, but they run once for all layers."""
+    patches = compare.summary(patched)["patches"]
+    assert patches["mlp_tiles"]["calls"] > patches["attention_tiles"]["calls"]
 
 
 def yarn_scales(patched):
@@ -215,7 +222,15 @@ SCENARIOS = {
         settings=ONLY_OFFLOAD,
     ),
     "shared_expert_overlap": Scenario(
-        "qwen2_moe", "text", MOE, FULL | TWO_RANK_MOE | {"moe_shared_expert_overlap": True}
+        "qwen2_moe", "text", SHARED_MOE, FULL | TWO_RANK_MOE | OVERLAPPED_SHARED, check=tiles_shared_experts
+    ),
+    "shared_expert_overlap_without_moe_tiles": Scenario(
+        "qwen2_moe",
+        "text",
+        LAYERS,
+        EP2 | OVERLAPPED_SHARED,
+        settings={"skip": "moe_tiles"},
+        check=reason_holds("mlp_tiles", "their overlap with all-to-alls"),
     ),
     "tiles_without_kernels": Scenario("qwen3_moe", "text", "moe_tiles", EP2, settings={"skip": "unpermute"}),
     "tiles_unfused": Scenario(
@@ -302,6 +317,15 @@ SCENARIOS |= {
         "text",
         f"{SHARED_MOE} recompute",
         FULL | FUSED | SELECTIVE | EP2,
+        both=(plugins.small_buckets,),
+        patched_only=(plugins.only_rank_1_is_short,),
+        settings=UNEQUAL,
+    ),
+    "one_dp_rank_tiles_its_overlapped_shared_experts": Scenario(
+        "qwen2_moe",
+        "text",
+        SHARED_MOE,
+        FULL | FUSED | OVERLAPPED_SHARED,
         both=(plugins.small_buckets,),
         patched_only=(plugins.only_rank_1_is_short,),
         settings=UNEQUAL,

@@ -204,6 +204,7 @@ TESTED_BELOW = (support.UNMASKED_MTP,)
 TESTED_ELSEWHERE = support.TENSOR_SUBCLASS, support.MEMORY_POOL, support.NCCL_REGISTRATION, support.OTHER_ALLOCATOR
 TESTED_ELSEWHERE += support.UNKNOWN_TOWER, support.CHECKPOINTS_IN_LAYER, support.CHECKPOINTS_IN_ATTENTION
 TESTED_ELSEWHERE += support.EARLIER_TRAINER, support.OWN_TRAINER_LOSS, support.SMALLER_TEACHER  # in parity/test_heads
+TESTED_ELSEWHERE += (support.OVERLAPPED_SHARED_EXPERTS,)  # in `shared_expert_overlap_without_moe_tiles`
 TESTED_ELSEWHERE += support.INNER_FEATURES, support.UNMASKED_AUDIO  # in test_towers
 TESTED_ELSEWHERE += support.UNKNOWN_SCALES, support.EARLIER_ENGINE  # in test_quantisation, like the next
 TESTED_ELSEWHERE += support.CHECKPOINTS_UPDATE_SCALES, support.SPARSE_CORE  # the latter in test_sparse_attention

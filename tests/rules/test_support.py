@@ -96,6 +96,12 @@ def test_grpo_and_a_saved_head_take_chunks_unless_a_rule_stops_their_patch():
     assert plan(earlier).memfix.highs["logits"] > 100 and "log_probs" in said(earlier)
 
 
+def test_overlapped_shared_experts_are_tiled_only_under_moe_tiles():
+    for flags, is_tiled in (("", True), ("--moe_enable_deepep true", False)):
+        job = job_of("GLM-4.5V", f"--moe_shared_expert_overlap true {flags}")
+        assert (support.SHARED_EXPERTS in standing.active(job, architecture.read(job.config))) == is_tiled
+
+
 def test_swift_3_keeps_the_logits_of_its_mtp_heads():
     job = moe_job("--mtp_num_layers 1")
     model = architecture.read(job.config)

@@ -39,6 +39,9 @@ def causes(job: Job, model: Architecture) -> dict[str, list[Cause]]:
         for patch in cause.rule.patches:
             if support.FEATURES.get(patch, patch) not in idle:
                 found.setdefault(patch, []).append(cause)
+    is_overlapped = job.flag("moe_shared_expert_overlap") and model.experts and "mlp_tiles" not in idle
+    if is_overlapped and ("moe_tiles" in found or "moe_tiles" in idle):
+        found[support.SHARED_EXPERTS] = [support.OVERLAPPED_SHARED_EXPERTS.found("moe_shared_expert_overlap")]
     return found
 
 

@@ -1,6 +1,7 @@
-"""Jobs that some option or architecture once kept from their savings, traced at full size."""
+"""A saved head, a capacity limit and sparse attention, traced at full size."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -41,4 +42,4 @@ def test_a_sparse_layer_grows_in_proportion_to_the_length():
     traces = workers.run_all([Request(sparse_layer(tokens), True) for tokens in lengths])
     sizes = [trace.peak - trace.moments["backward"]["weights"] for trace in traces]
     print([size / GIB for size in sizes])
-    assert all(longer <= 2 * shorter for shorter, longer in zip(sizes, sizes[1:], strict=False))
+    assert all(longer <= 2 * shorter for shorter, longer in pairwise(sizes))
