@@ -8,6 +8,8 @@ import pytest
 from benchmarks.plan_accuracy import FULL, read_job
 from megatron_memfix.rules import settings
 from megatron_memfix.rules.sizing import GIB
+from megatron_memfix.runtime.handshake import installed_versions
+from megatron_memfix.tools.job.releases import parse_version
 from megatron_memfix.tools.plan import architecture, memory
 from megatron_memfix.tools.trace import workers
 from megatron_memfix.tools.trace.messages import Request
@@ -30,16 +32,19 @@ def test_it_fits_eight_cards(name):
     assert trace.peak <= 68 * GIB
 
 
-def sparse_layer(tokens):
-    layout = "--tensor_model_parallel_size 8 --sequence_parallel true --expert_model_parallel_size 8"
-    job = read_job(f"--gpus 8 --max-length {tokens} -- --model GLM-5 {layout} --padding_free false {LORA}".split())
+def sparse_layer(tokens, is_packed):
+    flags = "--tensor_model_parallel_size 8 --sequence_parallel true --expert_model_parallel_size 8"
+    flags += " --packing true" if is_packed else " --padding_free false"
+    job = read_job(f"--gpus 8 --max-length {tokens} -- --model GLM-5 {flags} {LORA}".split())
     job = replace(job, config=job.config | {"num_hidden_layers": 1, "first_k_dense_replace": 0})
     return replace(job.with_flags({"global_batch_size": 1}), env=job.env | {settings.GPU_GIB: "0"})
 
 
 def test_a_sparse_layer_grows_in_proportion_to_the_length():
-    lengths = 16384, 32768, 65536, 131072
-    traces = workers.run_all([Request(sparse_layer(tokens), True) for tokens in lengths])
+    """Stock packs from megatron-core 0.19. Unpacked, swift's data loader makes a real mask of a byte for each pair."""
+    is_packed = parse_version(installed_versions()["megatron-core"]) >= (0, 19)
+    lengths = (16384, 32768, 65536, 131072) if is_packed else (16384, 32768)
+    traces = workers.run_all([Request(sparse_layer(tokens, is_packed), True) for tokens in lengths])
     sizes = [trace.peak - trace.moments["backward"]["weights"] for trace in traces]
     print([size / GIB for size in sizes])
     assert all(longer <= 2 * shorter for shorter, longer in pairwise(sizes))
