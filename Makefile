@@ -10,12 +10,17 @@ NODE_MACHINE ?= x86_64
 STACKS ?= $(basename $(notdir $(wildcard requirements/stacks/*.txt)))
 # Much of a test's time is one process importing, so two files run at once.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-# What a stack runs. Only a plain program can use megatron-core from 0.20, and Transformer Engine's releases differ
-# in how they accumulate gradients and what they save.
-PLAIN_TESTS := tests/rules tests/patches/test_plain_program.py tests/patches/test_parts.py tests/patches/test_standing_aside.py \
-	tests/patches/test_sparse_attention.py
-STACK_TESTS ?= -m "not extended" tests/parity/test_parity.py tests/job/test_record_release.py $(PLAIN_TESTS)
-stack-core-0.2%: STACK_TESTS = $(PLAIN_TESTS) tests/patches/test_without_a_trainer.py
+# What a stack runs. swift 4.6 cannot use megatron-core 0.15 or from 0.20, so those run a plain program. swift up to 4.0
+# changes Megatron's classes for its own models alone. Transformer Engine's releases differ in how they accumulate
+# gradients, and in what they save.
+SWIFT_TESTS := -m "not extended" tests/parity/test_parity.py tests/job/test_record_release.py
+PLAIN_TESTS := tests/rules tests/patches/test_plain_program.py tests/patches/test_parts.py \
+	tests/patches/test_standing_aside.py tests/patches/test_sparse_attention.py
+PLAIN_STACKS := stack-core-0.15 stack-core-0.20 stack-core-0.21
+STACK_TESTS ?= $(SWIFT_TESTS) $(PLAIN_TESTS)
+$(PLAIN_STACKS): export PLAIN_PROGRAM_ONLY = 1
+$(PLAIN_STACKS): STACK_TESTS = $(PLAIN_TESTS) tests/patches/test_without_a_trainer.py
+stack-swift-%: STACK_TESTS = $(SWIFT_TESTS)
 stack-te-%: STACK_TESTS = tests/parity/test_parity.py tests/patches/test_quantisation.py \
 	-k "bf16_lora or bf16_full_trained_tower or bf16_offload or quantisation"
 

@@ -71,7 +71,7 @@ PER_TENSOR_FP8 = _rule(
 _rule("FP4", (_MOE_TILES, *_TOKEN_TILES, _CACHE), Sign("fp4", "fp4_format", "e2m1"))
 _rule(
     "FP8 inside attention's core",
-    ("attention_tiles", _CACHE),
+    ("recompute", "attention_tiles", _CACHE),
     *(Sign("fp8_dot_product_attention"), Sign("fp8_multi_head_attention")),
 )
 _rule(

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron_memfix.patches import hosts
-from megatron_memfix.patches.attention_tiles import delta_net, softmax
+from megatron_memfix.patches.attention_tiles import delta_net, rotary, softmax
 from megatron_memfix.patches.attention_tiles.sparse import patch as sparse
 from megatron_memfix.patches.common import hooks, parts, standing
 from megatron_memfix.patches.common.hooks import Call
@@ -96,7 +96,7 @@ def _call_layer(call: Call[Layer]) -> Any:
 def _forward(attention: nn.Module, stock: Callable[..., Any], shape: LayerShape, *args: Any, **kwargs: Any) -> Any:
     tiling = shape.tiling
     with parts.run_whole(attention) as join:
-        if tiling.attention_tiles == 1 or not standing.applies(PATCH, None, *_call_causes(args, kwargs)):
+        if tiling.attention_tiles == 1 or not standing.applies(PATCH, None, *_call_causes(attention, args, kwargs)):
             result = stock(*args, **kwargs)
             return (join(result[0]), *result[1:]) if isinstance(result, tuple) else result
         hidden: Tensor = args[0]
@@ -105,8 +105,12 @@ def _forward(attention: nn.Module, stock: Callable[..., Any], shape: LayerShape,
         return join(kind(attention, stock, kwargs, cuts, tiling.head_groups)(hidden)), None
 
 
-def _call_causes(args: tuple, kwargs: dict[str, Any]) -> Iterator[Cause]:
+def _call_causes(attention: Any, args: tuple, kwargs: dict[str, Any]) -> Iterator[Cause]:
     yield from parts.graph_causes(kwargs)
+    # These angles differ from sample to sample, and each release has its own way to find a token's row in them.
+    is_packed_mrope = attention.config.mrope_section and rotary.is_packed(kwargs.get("packed_seq_params"))
+    if is_packed_mrope and not rotary.takes_a_row_per_token(attention.config):
+        yield support.UNKNOWN_ATTENTION.found("packed mRoPE that is fused, or under Megatron's own CP")
     if len(args) != 1 or kwargs.get("attention_bias") is not None:
         yield support.UNKNOWN_ATTENTION.found("an attention bias, or a caller of its own")
 

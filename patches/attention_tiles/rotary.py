@@ -12,18 +12,23 @@ def is_packed(packing: Any) -> bool:
     return packing is not None and packing.qkv_format == "thd"
 
 
+def takes_a_row_per_token(config: Config) -> bool:
+    """Whether the rotary of packed samples is known to. swift replaces Megatron's with one that does under CP too."""
+    from megatron.core.models.common.embeddings import rope_utils
+
+    is_swifts = rope_utils._apply_rotary_pos_emb_thd.__module__ != rope_utils.__name__
+    return not config.apply_rope_fusion and (config.context_parallel_size == 1 or is_swifts)
+
+
 def angles_by_token(angles: Tensor, tokens: int, packing: Any, config: Config) -> Tensor:
     """Megatron passes a row per token, or for packed samples it may pass a row per position in a sample."""
     from megatron.core import parallel_state
-    from megatron.core.models.common.embeddings import rope_utils
 
     if not is_packed(packing):
         return angles[:tokens]
-    ranks = config.context_parallel_size
-    # swift replaces this function with one that takes a row per token under CP too.
-    takes_rows = ranks == 1 or rope_utils._apply_rotary_pos_emb_thd.__module__ != rope_utils.__name__
-    if len(angles) == tokens and takes_rows and not config.apply_rope_fusion:
+    if len(angles) == tokens and takes_a_row_per_token(config):
         return angles
+    ranks = config.context_parallel_size
     bounds = packing.cu_seqlens_q if packing.cu_seqlens_q_padded is None else packing.cu_seqlens_q_padded
     positions = packed_positions(bounds, tokens, parallel_state.get_context_parallel_rank(), ranks)
     return angles[positions.clamp(max=len(angles) - 1)]  # Only padding after the last sample lies past the table.

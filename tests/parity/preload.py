@@ -4,14 +4,10 @@ import gc
 import importlib
 import importlib.util
 import os
-from importlib import metadata
-
-from packaging.version import Version
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TRITON_INTERPRET="1", TOKENIZERS_PARALLELISM="false")
 importlib.import_module("megatron_memfix.tools.standin").install()
-# Neither swift nor mcore-bridge supports megatron-core from 0.20.
-if importlib.util.find_spec("swift") and Version(metadata.version("megatron-core")) < Version("0.20"):
+if importlib.util.find_spec("swift") and not os.environ.get("PLAIN_PROGRAM_ONLY"):
     # In the script's own order: `typing` caches unions in the order first seen, and swift's parser depends on that.
     importlib.import_module("swift.megatron").megatron_sft_main  # noqa: B018
 else:  # The plain program needs only this.

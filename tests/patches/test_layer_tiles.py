@@ -10,7 +10,7 @@ import wrapt
 from megatron_memfix.patches import PATCH_NAMES
 from megatron_memfix.patches.attention_tiles.rotary import packed_positions
 from megatron_memfix.patches.common.kept_graph import KeptGraph
-from megatron_memfix.runtime import account, budget
+from megatron_memfix.runtime import account, budget, report
 from tests.parity import warm
 from tests.patches.program import DENSE, FULL_RECOMPUTE, assert_same, build, step, use
 
@@ -173,3 +173,26 @@ def test_a_kept_graph_runs_its_function_once_and_holds_no_input():
 )
 def test_positions_in_packed_samples(rank, ranks, positions):
     assert packed_positions(torch.tensor([0, 4, 12]), 12 // ranks, rank, ranks).tolist() == positions
+
+
+def _with_packed_mrope(is_fused):
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    model, ids, results = build(mrope_section=[2, 3, 3], **DENSE | FULL_RECOMPUTE), torch.arange(48)[None], []
+    model.config.apply_rope_fusion = is_fused
+    angles = torch.rand(48, 1, 1, 16)
+    model.rotary_pos_emb.register_forward_hook(lambda *_: angles)  # A row for each token, as mRoPE has.
+    bounds = torch.tensor([0, 16, 48], dtype=torch.int32)
+    packing = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=32, max_seqlen_kv=32)
+    for patches in ((), ("attention_tiles",)):
+        use(*patches, gpu_gib=0, chunk_tokens=8)
+        results.append({"losses": model(ids, ids, None, labels=ids, packed_seq_params=packing).detach()})
+    assert_same(*results)
+    return report.snapshot()["patches"]["attention_tiles"]
+
+
+@slow
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_packed_mrope_is_tiled_only_where_each_token_is_known_to_have_its_own_row(is_fused):
+    (row,) = warm.call(_with_packed_mrope, is_fused)
+    assert ("packed mRoPE" in row["reason"], not row["calls"]) == (is_fused, is_fused)

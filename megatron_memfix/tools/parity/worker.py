@@ -1,5 +1,7 @@
 """What a parity run adds to each of its training processes, stock and patched alike: the stand-in and a recorder."""
 
+import contextlib
+import importlib
 import itertools
 import json
 import os
@@ -30,6 +32,8 @@ def start() -> None:
     if not run.on_gpu:
         os.environ["TRITON_INTERPRET"] = "1"  # Transformer Engine's own Triton kernels read this as they are imported.
         standin.install()
+        with contextlib.suppress(ModuleNotFoundError):  # So does this, which their first launch would import.
+            importlib.import_module("triton.experimental.gluon")
         os.environ["TRITON_INTERPRET"] = str(int(run.interpret_kernels))
     recorder = Recorder(run, file.parent)
     if isinstance(run, PretrainRun):
