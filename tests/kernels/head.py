@@ -32,7 +32,8 @@ class Problem:
 
     def plain(self, dtype):
         """Loss, hidden gradient and weight gradient, with the softmax in at least fp32 as in Megatron."""
-        hidden, weight = (tensor.detach().to(dtype).requires_grad_() for tensor in (self.hidden, self.weight))
+        # Contiguous, since the bf16 GEMM of a CPU with AMX reads the NaN past a row of odd length.
+        hidden, weight = (each.detach().to(dtype).contiguous().requires_grad_() for each in (self.hidden, self.weight))
         logits = (hidden @ weight.T).to(torch.promote_types(dtype, torch.float32))
         loss = F.cross_entropy(logits, self.labels.long(), reduction="none")
         return loss.detach(), *torch.autograd.grad(loss, (hidden, weight), self.grad.to(loss.dtype))
