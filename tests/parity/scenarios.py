@@ -306,7 +306,10 @@ SCENARIOS |= {
         both=(plugins.lora_dropout,),
         settings={"chunk_tokens": None},
     ),
-    "qwen3_5_sp_packed": Scenario("qwen3_5", "images", f"{SHARED_MOE} recompute", SELECTIVE | TWO_RANK_MOE | PACKED),
+    # Its one softmax layer is the last, which keeps its graph, and so has no room for an output that could be spared.
+    "qwen3_5_sp_packed": Scenario(
+        "qwen3_5", "images", SHARED_MOE.replace("attention_cache", "recompute"), SELECTIVE | TWO_RANK_MOE | PACKED
+    ),
     "qwen3_5_full_sp": Scenario("qwen3_5", "text", SHARED_MOE, FULL | FUSED | TWO_RANK_MOE | PADDED),
     "deepseek_v3_sp_packed": Scenario(
         "deepseek_v3", "text", f"{SHARED_MOE} recompute", SELECTIVE | TWO_RANK_MOE | PACKS

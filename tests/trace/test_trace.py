@@ -140,10 +140,11 @@ def test_a_job_that_fits_offloads_nothing():
 
 
 @slow
-def test_the_headline_length_has_one_peak_under_any_routing():
+def test_any_routing_adds_under_a_gib_at_the_headline_length():
+    """A tile is at least one block of tokens, whose rows grow with the skew."""
     jobs = (cut(reference_job(Case(262_144, "least", skew))) for skew in (1, 16))
     even, skewed = workers.run_all([Request(job, True) for job in jobs])
-    assert skewed.peak == pytest.approx(even.peak, rel=0.01)
+    assert skewed.peak - even.peak < GIB
     assert skewed.patches["moe_tiles"]["calls"] > 2 * even.patches["moe_tiles"]["calls"]
 
 

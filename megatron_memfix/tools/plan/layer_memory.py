@@ -255,9 +255,12 @@ class LayerMemory:
 
     @property
     def core_output(self) -> float:
-        """What `attention_cache` keeps of a recomputed layer: the output and its log-sum-exp."""
-        shape = self.layer.attention.shape
-        return 0 if shape.kind == "linear" else self.heads[-1] + self.fp32(self._sharded(shape.heads))
+        """What `attention_cache` keeps of a recomputed layer. The CP ring also saves the last K and V that it got."""
+        shape, (_, key, value, output) = self.layer.attention.shape, self.heads
+        if shape.kind == "linear":
+            return 0
+        log_sum_exp = self.fp32(self._sharded(shape.heads))
+        return total(output=output, log_sum_exp=log_sum_exp, ring=key + value if self.layout.cp > 1 else 0)
 
     @cached_property
     def mlp_kept(self) -> float:

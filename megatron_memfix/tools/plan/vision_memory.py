@@ -45,7 +45,10 @@ def estimate(job: Job, model: Architecture, layout: Layout, patched: bool, is_fi
         own_rows = min(tokens, length / (layout.tp if layout.sequence_parallel else 1)) / layout.cp
         deepstack = tower.deepstack * own_rows * feature
         each = passing + tower.depth * block_graph * tuning.tower_trains
-        return VisionMemory(deepstack, deepstack + 2 * embeddings + min(tokens, group) * each)
+        # A group's weight gradients exist together, where stock's DDP takes each as it comes.
+        trained = tower.block_parameters * tuning.tower_trains + tower.aligner_parameters * tuning.aligner_trains
+        gradients = 0 if tuning.lora else trained * tuning.element
+        return VisionMemory(deepstack, deepstack + 2 * embeddings + min(tokens, group) * each + gradients)
 
     checkpointed = job.flag("vit_gradient_checkpointing")
     checkpointed = tuning.tower_trains if checkpointed is None else checkpointed
