@@ -8,6 +8,7 @@ import torch
 from megatron_memfix.kernels import trust
 from megatron_memfix.kernels.permutation import build_row_map, permute, unpermute
 from tests.kernels.head import Problem, like_megatrons_ddp, linear_cross_entropy
+from tests.kernels.losses import Case
 
 NAMES = ["row_map", "gather_rows", "scatter_rows", "softmax_statistics", "softmax_gradient"]
 NAMES += ["divergence_terms", "divergence_gradient", "weight_gradient"]
@@ -27,6 +28,7 @@ def use_every_kernel(device):
     loss = linear_cross_entropy(unpermute(permute(hidden, rows, 12), rows), weight, problem.labels, chunk_tokens=5)
     loss.backward(problem.grad)
     problem.check(loss, hidden.grad, weight.main_grad)
+    Case("JSD", dtype=torch.float16, device=device).check()
 
 
 def spoiled(implementation, damage):

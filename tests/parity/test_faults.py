@@ -137,7 +137,8 @@ def test_a_fault_that_ends_the_job(fault, said, job, tmp_path):
 
 
 @pytest.mark.extended
-def test_an_exception_on_one_rank_ends_the_literal_command(job, tmp_path):
+def test_an_exception_on_one_rank_ends_the_literal_command(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)  # for the plugin in this file
     with pytest.raises(runs.RunFailed, match="ended with status") as failure:
         runs.execute(replace(job, plugins=plugins.named(backward_raises)).patched(), tmp_path / "run")
     assert "injected in backward" in failure.value.log

@@ -139,7 +139,7 @@ def test_swifts_asynchronous_saves_keep_ordinary_segments(tiny, tmp_path):
 
 def note_backward_order():
     def unpack(stock, group, args, kwargs):
-        if not group.unpacked:
+        if not group.unpacked and group.patch == "checkpoint_offload":
             note(group.order)
         return stock(*args, **kwargs)
 

@@ -47,7 +47,7 @@ def estimate(job: Job, model: Architecture, layout: Layout, patched: bool, is_fi
         each = passing + tower.depth * block_graph * tuning.tower_trains
         # A group's weight gradients exist together, where stock's DDP takes each as it comes.
         trained = tower.block_parameters * tuning.tower_trains + tower.aligner_parameters * tuning.aligner_trains
-        gradients = 0 if tuning.lora else trained * tuning.element
+        gradients = trained * tuning.element * tuning.vision_full
         return VisionMemory(deepstack, deepstack + 2 * embeddings + min(tokens, group) * each + gradients)
 
     checkpointed = job.flag("vit_gradient_checkpointing")
