@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_one_gpu_suite_checks_times_and_reports(tmp_path):
     output = tmp_path / "gpu.json"
     subprocess.run([sys.executable, "-m", "benchmarks.gpu", "--toy", "--output", output], cwd=ROOT, check=True)

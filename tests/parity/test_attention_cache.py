@@ -13,12 +13,18 @@ from tests.parity.scenarios import CP2, FULL, PACKS, PP2, assert_same, assert_to
 pytestmark = pytest.mark.slow
 FLAGS, RANKS = FULL | CP2 | PP2 | PACKS | {"train_iters": 2}, 4
 EVERY_OUTPUT = 2 * 4 * 2  # steps, micro-batches and a stage's layers
+OUTPUT_PAGES = 3  # the output, its log-sum-exp, and the ring's keys and values
 ROOMY = {"gpu_gib": None, "chunk_tokens": None, "skip": "checkpoint_offload"}
 SHORT = {"skip": "checkpoint_offload,attention_tiles,mlp_tiles"}
 PLACES = {
     "device": (ROOMY, (), True, False),
     "host": (SHORT, (plugins.delayed_copies,), True, True),
-    "some_layers": (SHORT | {"host_gib": RANKS * 2 * PAGE_BYTES / GIB}, (plugins.delayed_copies,), False, True),
+    "some_layers": (
+        SHORT | {"host_gib": RANKS * OUTPUT_PAGES * PAGE_BYTES / GIB},
+        (plugins.delayed_copies,),
+        False,
+        True,
+    ),
     "dropped": (ROOMY, (plugins.one_cp_rank_runs_short_before_backward,), False, False),
 }
 

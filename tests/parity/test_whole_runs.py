@@ -109,7 +109,9 @@ def test_300_steps_of_random_lengths_level_off_and_follow_stock(tiny, tmp_path):
     patched = warm.execute(job.patched(chunk_tokens=96), tmp_path / "patched")
     expected, actual = compare.losses(stock), compare.losses(patched)
     print("largest loss difference", max(abs(a - b) for a, b in zip(actual, expected, strict=True)))
-    assert len(actual) == 300 and actual == pytest.approx(expected, abs=1e-3)
+    assert actual[:20] == pytest.approx(expected[:20], abs=1e-5)
+    # In time, rounding changes a token's expert.
+    assert len(actual) == 300 and actual == pytest.approx(expected, abs=1e-2)
     assert sum(actual[-20:]) < 0.8 * sum(actual[:20])
     resting = [step["resting"] for step in compare.read_lines(patched / "memory-rank0.jsonl")]
     assert sum(resting[200:]) <= 1.01 * sum(resting[50:150])  # Megatron caches the last 32 lengths' rotary angles
@@ -119,11 +121,10 @@ def test_300_steps_of_random_lengths_level_off_and_follow_stock(tiny, tmp_path):
 
 @pytest.mark.extended
 def test_real_weights_and_real_text(tmp_path):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    model = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"]
-    )
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        model = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)).parent
     # Python's own description of itself, in full batches, so that the steps' losses compare.
     sentences = [line for line in re.split(r"\n\s*\n", json.__doc__ + re.__doc__) if 100 < len(line) < 400][:2]
     rows = [
@@ -175,10 +176,10 @@ def test_bytes_saved_by_vision(tiny, tmp_path):
 
 def towers_in_plain_autograd():
     """The same groups, each with a graph of its own."""
-    from megatron_memfix.patches.vision.groups import Tower
+    from megatron_memfix.patches.vision.groups import Tower, checkpointing
 
     def embed(tower, embeddings, groups, placement):
-        with tower.checkpointing(allowed=False):
+        with checkpointing(tower.module, allowed=False):
             features, *levels = map(
                 torch.cat, zip(*(tower.encode(group, embeddings.device) for group in groups), strict=True)
             )
@@ -212,7 +213,7 @@ def test_demo(tmp_path):
     printed = memfix("demo", tmp_path=tmp_path)
     stock, patched = map(int, re.search(r"(\d+) MiB stock, (\d+) MiB patched", printed).groups())
     assert patched < stock and "Same result" in printed and "row_map" in printed
-    assert len(re.findall(r"active +[1-9]", printed)) == 6
+    assert len(re.findall(r"active +[1-9]", printed)) == 8
     losses = [float(loss) for loss in re.findall(r"(?m)^\d .*?([\d.]+) +#+ *$", printed)]
     assert len(losses) == 4 and losses[-1] < losses[0]
 

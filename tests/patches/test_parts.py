@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from megatron_memfix.patches import PATCH_NAMES
 from megatron_memfix.runtime import account
+from megatron_memfix.runtime.handshake import installed_versions
 from tests.parity import warm
 from tests.patches.program import FULL_RECOMPUTE, assert_same, build, step, use
 
@@ -54,6 +55,8 @@ def several_forward_passes(model):
 
 @pytest.mark.parametrize("options", [{}, FUSED, FULL_RECOMPUTE], ids=["kept", "fused", "recomputed"])
 def test_any_number_of_forward_passes_in_one_backward(options):
+    if options == FULL_RECOMPUTE and installed_versions()["megatron-core"].startswith("0.15"):
+        pytest.skip("stock's DDP refuses a gradient from each pass's checkpoint")
     warm.call(stock_and_tiled, DATA_PARALLEL | options, several_forward_passes, ranks=2)
 
 

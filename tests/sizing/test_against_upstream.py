@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.plan_accuracy import EP, FULL, LORA, read_job
 from megatron_memfix.rules import policy, settings
-from megatron_memfix.rules.sizing import GIB
+from megatron_memfix.rules.sizing import GIB, WHOLE
 from megatron_memfix.tools.job.flags import to_words
 from megatron_memfix.tools.parity import runs
 from megatron_memfix.tools.parity.hooks import wrap
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.slow
 def record_shapes():
     def note_layer(stock, _, args, kwargs):
         with (Path(os.environ[runs.RUN_FILE]).parent / "shapes").open("a") as file:
-            print(args[1], file=file)
+            print(replace(args[1], tiling=WHOLE), file=file)
         return stock(*args, **kwargs)
 
     wrap("megatron_memfix.runtime.out_of_memory", "note_layer", note_layer)
