@@ -43,6 +43,7 @@ def execute(run, folder):
 
 def _rank(run, folder, env, rank):
     os.setpgid(0, 0)
+    multiprocessing.set_start_method(None, force=True)  # Under torchrun, swift's workers start by the default method.
     log = os.open(folder / runs.LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
