@@ -31,7 +31,8 @@ pytestmark = pytest.mark.slow
 GRPO = rollouts.FLAGS | {"rlhf_type": "grpo", "reward_funcs": [rollouts.REWARD], "num_generations": 2}
 GRPO |= {"global_batch_size": 4, "temperature": 0.7, "train_iters": 2}
 GKD = {"rlhf_type": "gkd", "teacher_model": "qwen2_teacher", "lmbda": 0, "temperature": 1.5, "train_iters": 2}
-ENTROPY = {"log_entropy": True, "top_entropy_quantile": 0.6}
+# No two entropies lie within 4e-5 around this quantile. At a tie, rounding would decide which token swift masks.
+ENTROPY = {"log_entropy": True, "top_entropy_quantile": 0.7}
 SAVED_HEAD = {"modules_to_save": ["word_embeddings", "output_layer"]}
 UNFUSED = {"attention_backend": "unfused", "padding_free": False}
 STUDENT_ITSELF = "the student's own folder"
