@@ -14,7 +14,8 @@ The student has V columns, and the teacher W, which may be more. The student the
 columns that it lacks, as in swift. `transforms` holds the student's `Transform` and then the teacher's.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Sequence  # noqa: UP035  (torch 2.6 infers no schema from the one in collections.abc.)
 
 import torch
 import triton
@@ -153,7 +154,8 @@ def _divergence_gradient_kernel(
 
 def _constants(student_CV: Tensor, teacher_CW: Tensor, beta: float, transforms: Sequence[float]) -> tuple:
     """The arguments that both kernels end with."""
-    kind = FORWARD_KL if beta == 0 else REVERSE_KL if beta == 1 else MIXED
+    # Triton 3.2 refuses a constexpr object as a launch's argument.
+    kind = (FORWARD_KL if beta == 0 else REVERSE_KL if beta == 1 else MIXED).value
     (rows, vocabulary), widest = student_CV.shape, teacher_CW.shape[1]
     are_capped = transforms[1] > 0, transforms[3] > 0
     return rows, beta, *transforms, kind, *are_capped, vocabulary, widest, *block_shape(widest, BLOCK_ELEMENTS)

@@ -1,5 +1,7 @@
 """What the operations cost, counted: GEMMs, memory and waits for the device."""
 
+import inspect
+import types
 import weakref
 
 import pytest
@@ -116,3 +118,10 @@ def test_fake_results_and_declared_writes_match_the_real_ones(operator, kernel, 
     for sample in kernel.samples(torch.Generator().manual_seed(0), kernel.dtypes[0]):
         outcome = torch.library.opcheck(operator, sample, test_utils=("test_schema", "test_faketensor"))
         assert set(outcome.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(("operator", "kernel"), OPERATORS, ids=[kernel.name for _, kernel in OPERATORS])
+def test_torch_2_6_can_infer_the_schema(operator, kernel):
+    """It knows the generics of `typing` alone, and fails the import on `list[int]` or one from `collections.abc`."""
+    parameters = inspect.signature(operator._init_fn).parameters.values()
+    assert [each.name for each in parameters if isinstance(each.annotation, types.GenericAlias)] == []
