@@ -7,7 +7,7 @@ MADE_HERE := .memfix-made
 OLDEST_VENV ?= .stacks/torch-2.6
 WHEELS ?= wheels
 NODE_MACHINE ?= x86_64
-STACKS ?= $(basename $(notdir $(wildcard requirements/stacks/*.txt)))
+STACKS ?= $(basename $(notdir $(wildcard requirements/stacks/*.txt))) torch-2.6
 # Much of a test's time is one process importing, so two files run at once.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # What a stack runs. swift 4.6 cannot use megatron-core 0.15 or from 0.20, so those run a plain program. swift up to 4.0
@@ -79,6 +79,8 @@ stack-%: .stacks/% $(READY)
 stack-swift-3.%: .stacks/swift-3.% $(READY)
 	$(if $(MEGATRON_LM_PATH),,$(error $@ needs MEGATRON_LM_PATH: a checkout of Megatron-LM's core_r0.15.0))
 	PYTHONPATH=$(abspath $<):$(MEGATRON_LM_PATH) $(BIN)/pytest $(STACK_TESTS)
+
+stack-torch-2.6: torch-2.6 ;
 
 torch-2.6: $(OLDEST_VENV)/.memfix-ready
 	$(OLDEST_VENV)/bin/python -m benchmarks.gpu.wheels --wheels $(WHEELS) run pytest \
