@@ -13,7 +13,8 @@ from tests.parity.scenarios import EP2, FULL, NO_RECOMPUTE, TOWER, assert_same, 
 pytestmark = pytest.mark.slow
 
 FSDP = {"use_megatron_fsdp": True, "data_parallel_sharding_strategy": "optim_grads_params", "global_batch_size": 4}
-ASIDE = ["cross_entropy", "vision", "moe_tiles", "moe_offload", "attention_tiles", "recompute"]
+ASIDE = ["cross_entropy", "vision", "moe_tiles", "moe_offload", "attention_tiles", "attention_cache", "recompute"]
+UNCALLED = {"mlp_tiles", "log_probs", "distillation"}  # The job is SFT, and the model has no dense MLP.
 WORKING = "dispatcher_leak unpermute allocator"
 # Each job's flags, and the patches that must do work in it.
 JOBS = {
@@ -51,5 +52,5 @@ def test_same_result_as_stock(name, tiny, tmp_path):
     patches = compare.summary(patched)["patches"]
     aside = {name: row for name, row in patches.items() if "FSDP" in row["reason"]}
     assert {name: (row["state"], row["calls"]) for name, row in aside.items()} == dict.fromkeys(ASIDE, ("skipped", 0))
-    idle = patches.keys() - aside.keys() - set(working.split()) - {"mlp_tiles"}  # The model has no dense MLP.
+    idle = patches.keys() - aside.keys() - set(working.split()) - UNCALLED
     assert idle == ({"checkpoint_offload"} if flags.get("recompute_granularity") == "none" else set())
