@@ -8,7 +8,8 @@ from megatron_memfix.rules.sizing import GIB, PAGE_BYTES
 from megatron_memfix.tools.parity import compare
 from megatron_memfix.tools.parity.runs import Run
 from tests.parity import plugins, warm
-from tests.parity.scenarios import CP2, FULL, PACKS, PP2, assert_same, assert_took_effect
+from tests.parity.checks import assert_same, assert_took_effect
+from tests.parity.scenarios import CP2, FULL, PACKS, PP2
 
 pytestmark = pytest.mark.slow
 FLAGS, RANKS = FULL | CP2 | PP2 | PACKS | {"train_iters": 2}, 4

@@ -8,7 +8,8 @@ from megatron_memfix.tools.parity.hooks import wrap
 from megatron_memfix.tools.parity.runs import Run
 from megatron_memfix.tools.parity.worker import TRAINER
 from tests.parity import plugins, warm
-from tests.parity.scenarios import EP2, FULL, NO_RECOMPUTE, TOWER, assert_same, assert_took_effect
+from tests.parity.checks import assert_same, assert_took_effect
+from tests.parity.scenarios import EP2, FULL, NO_RECOMPUTE, TOWER
 
 pytestmark = pytest.mark.slow
 

@@ -9,29 +9,15 @@ from megatron_memfix.tools.parity import compare, effects, rollouts, runs
 from megatron_memfix.tools.parity.runs import PACKED, TWO_RANK_MOE, Run
 from tests.parity import head_plugins as plugins
 from tests.parity import warm
-from tests.parity.scenarios import (
-    BF16,
-    CP2,
-    EP2,
-    FULL,
-    FUSED,
-    PADDED,
-    PP2,
-    SP,
-    TP2,
-    Scenario,
-    assert_same,
-    assert_took_effect,
-    reason_holds,
-    run_both,
-)
+from tests.parity.checks import assert_same, assert_took_effect, run_both
+from tests.parity.scenarios import BF16, CP2, EP2, FULL, FUSED, PADDED, PP2, SP, TP2, Scenario, reason_holds
 
 pytestmark = pytest.mark.slow
 
 GRPO = rollouts.FLAGS | {"rlhf_type": "grpo", "reward_funcs": [rollouts.REWARD], "num_generations": 2}
 GRPO |= {"global_batch_size": 4, "temperature": 0.7, "train_iters": 2}
 GKD = {"rlhf_type": "gkd", "teacher_model": "qwen2_teacher", "lmbda": 0, "temperature": 1.5, "train_iters": 2}
-# No two entropies lie within 4e-5 around this quantile. At a tie, rounding would decide which token swift masks.
+# The entropies on either side of this quantile differ by over 4e-5. At a tie, rounding would decide swift's mask.
 ENTROPY = {"log_entropy": True, "top_entropy_quantile": 0.7}
 SAVED_HEAD = {"modules_to_save": ["word_embeddings", "output_layer"]}
 UNFUSED = {"attention_backend": "unfused", "padding_free": False}

@@ -8,7 +8,8 @@ import pytest
 from megatron_memfix.tools.parity import effects, megatron_lm, runs
 from megatron_memfix.tools.parity.megatron_lm import PretrainRun
 from megatron_memfix.tools.parity.runs import TWO_RANK_MOE
-from tests.parity.scenarios import MOE, assert_same
+from tests.parity.checks import assert_same
+from tests.parity.scenarios import MOE
 
 CHECKOUT = os.environ.get("MEGATRON_LM_PATH")
 pytestmark = [

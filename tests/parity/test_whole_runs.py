@@ -19,7 +19,8 @@ from megatron_memfix.tools.parity.hooks import wrap
 from megatron_memfix.tools.parity.runs import TWO_RANK_MOE, Run
 from megatron_memfix.tools.standin import engine
 from tests.parity import plugins, warm
-from tests.parity.scenarios import FULL, MOE, assert_same, assert_took_effect
+from tests.parity.checks import assert_same, assert_took_effect
+from tests.parity.scenarios import FULL, MOE
 
 pytestmark = pytest.mark.slow
 FP32 = {name: runs.FLAGS[name] for name in ("bf16", "fp16", "torch_dtype", "cross_entropy_loss_fusion")}
