@@ -14,7 +14,7 @@ from megatron_memfix.tools.plan import architecture, memory
 from megatron_memfix.tools.trace import workers
 from megatron_memfix.tools.trace.messages import Request
 
-pytestmark = [pytest.mark.slow, pytest.mark.extended]
+pytestmark = pytest.mark.slow
 LORA = f"--tuner_type lora --global_batch_size 8 {FULL}"
 JOBS = {
     "saved head": "--max-length 131072 -- --model Qwen/Qwen3-8B --modules_to_save word_embeddings output_layer "
@@ -24,6 +24,7 @@ JOBS = {
 }
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", JOBS)
 def test_it_fits_eight_cards(name):
     job = read_job(f"--gpus 8 --gpu-memory 79.6 {JOBS[name]} --packing true {LORA}".split())
@@ -45,6 +46,8 @@ def test_a_sparse_layer_grows_in_proportion_to_the_length():
     is_packed = parse_version(installed_versions()["megatron-core"]) >= (0, 19)
     lengths = (16384, 32768, 65536, 131072) if is_packed else (16384, 32768)
     traces = workers.run_all([Request(sparse_layer(tokens, is_packed), True) for tokens in lengths])
-    sizes = [trace.peak - trace.moments["backward"]["weights"] for trace in traces]
+    # That mask is the batch's, and not the layer's.
+    masks = [0 if is_packed else tokens**2 for tokens in lengths]
+    sizes = [t.peak - t.moments["backward"]["weights"] - mask for t, mask in zip(traces, masks, strict=True)]
     print([size / GIB for size in sizes])
     assert all(longer <= 2 * shorter for shorter, longer in pairwise(sizes))
