@@ -20,8 +20,9 @@ PLAIN_STACKS := stack-core-0.15 stack-core-0.20 stack-core-0.21
 STACK_TESTS ?= $(SWIFT_TESTS) $(PLAIN_TESTS)
 $(PLAIN_STACKS): export PLAIN_PROGRAM_ONLY = 1
 $(PLAIN_STACKS): STACK_TESTS = $(PLAIN_TESTS) tests/patches/test_without_a_trainer.py
-# Sparse attention takes packed samples from megatron-core 0.19.
-stack-core-0.19: STACK_TESTS += tests/trace/test_long_jobs.py
+# These hold cases that the first stack skips: packed sparse attention, LoRA under FSDP, and two heads.
+stack-core-0.19: STACK_TESTS += tests/trace/test_long_jobs.py tests/parity/test_fsdp.py \
+	tests/patches/test_heads.py::test_same_result_from_less_memory
 stack-swift-%: STACK_TESTS = $(SWIFT_TESTS)
 stack-te-%: STACK_TESTS = tests/parity/test_parity.py tests/patches/test_quantisation.py \
 	-k "bf16_lora or bf16_full_trained_tower or bf16_offload or quantisation"

@@ -23,6 +23,7 @@ JOBS = {
     "ep2_no_recompute": (FULL | TOWER | EP2 | NO_RECOMPUTE, WORKING),
     "lora": ({"tuner_type": "lora"}, f"{WORKING} checkpoint_offload"),
 }
+EVERY_TIME = "full_recompute", "lora"
 
 
 def without_saving():
@@ -31,7 +32,7 @@ def without_saving():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.extended] * (name != "full_recompute")) for name in JOBS]
+    "name", [pytest.param(name, marks=[pytest.mark.extended] * (name not in EVERY_TIME)) for name in JOBS]
 )
 def test_same_result_as_stock(name, tiny, tmp_path):
     if runs.swift_version() < (4, 6):
