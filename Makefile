@@ -86,7 +86,7 @@ stack-swift-3.%: .stacks/swift-3.% $(READY)
 stack-torch-2.6: torch-2.6 ;
 
 torch-2.6: $(OLDEST_VENV)/.memfix-ready
-	$(OLDEST_VENV)/bin/python -m benchmarks.gpu.wheels --wheels $(WHEELS) run pytest \
+	env -u MEGATRON_LM_PATH $(OLDEST_VENV)/bin/python -m benchmarks.gpu.wheels --wheels $(WHEELS) run pytest \
 		tests/kernels tests/patches/test_plain_program.py tests/patches/test_parts.py
 
 wheels:
