@@ -31,6 +31,35 @@ def test_corpus(title, path):
     assert found == ("told" if name.endswith("?") else "exact")
 
 
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("set -a; . <(grep -v '^#' .env); set +a", "exact"),
+        ("source <(echo 'L=512; return; L=1')", "exact"),
+        ("source <(L=1; echo M=2)", "exact"),
+        ("mapfile -t A < <(seq 510 512); L=${A[2]}", "exact"),
+        ("while IFS== read -r k v; do export $k=$v; done < <(grep -v '^#' .env)", "exact"),
+        ("false; { L=$?; } < <(echo)", "exact"),
+        ("read -r L < <(platform-tool)", "told"),
+        ("source <(platform-tool | sed s/^/L=/)", "told"),
+        ("source <(echo M=1; platform-tool | sed s/^/L=/; echo N=1)", "told"),
+        ('eval "$(echo M=1; platform-tool | sed s/^/L=/; echo N=1)"', "told"),
+        ('eval "$(platform-tool | sed s/^/L=/; echo; echo N=1)"', "told"),
+        ('eval "M=1; $(platform-tool | sed s/^/L=/)"', "told"),
+        ('eval "true && $(platform-tool | sed s/^/L=/)"', "told"),
+        ('eval "M=1 $(platform-tool | sed s/^/L=/)"', "told"),
+        ('eval "export M=1 $(platform-tool | sed s/^/L=/)"', "told"),
+        ("{ platform-tool | sed s/^/L=/; echo N=1; } > made.sh; source ./made.sh", "told"),
+        ('export L; bash -c "$(platform-tool | sed s/^/L=/); $JOB --max_length \\$L"; exit', "told"),
+        ('eval "M=$(platform-tool); L=512"', "exact"),
+        ('eval "$(conda shell.bash hook)\nL=512"', "exact"),
+    ],
+)
+def test_output_that_is_read_as_a_file_or_as_code(lines, expected, path):
+    text = f"JOB='{generated.JOB}' L=2048\n{lines}\n$JOB --max_length $L\n"
+    assert real_bash.compare(text, [], path, FILES) == expected
+
+
 @pytest.mark.parametrize(("unfollowed", "least_exact"), [(0, 1), (0.02, 0.85), (0.3, 0.1)])
 def test_generated_scripts(unfollowed, least_exact, path):
     found = {seed: real_bash.compare(generated.script(seed, unfollowed), [], path) for seed in range(60)}

@@ -101,7 +101,15 @@ class Interpreter(Statements):
             self.write_file(file[0], "".join(output or ()), file[1])
         return outcome
 
+    def _piped(self, body: syntax.Block) -> str:
+        """Unlike `$(...)`, `<(...)` leaves `$?` as it was."""
+        outcome, text = self.outcome, self.output_of(body)
+        self.outcome = outcome
+        return text
+
     def _input_of(self, redirect: syntax.Redirect) -> str:
+        if redirect.operator == "<" and redirect.target.piped:
+            return self._piped(redirect.target.piped)
         text = self.word(redirect.target).text
         if redirect.operator == "<":
             return hole(cause_of(text)) if is_hole(text) else utilities.data_file(self, text)
@@ -115,6 +123,13 @@ class Interpreter(Statements):
         if isinstance(first, syntax.Token) and first.bare in DECLARATIONS:
             assignments.declare(self, first.bare, command.words[1:])
             return True
+        match command:
+            case syntax.Simple(_, [], [syntax.Token(bare="source" | "."), syntax.Token(piped=list(body))], []):
+                return self.flow.land(("return",), partial(self._eval, self._piped(body), "source"))
+            case syntax.Simple(words=[syntax.Token(parts=[syntax.Text(text, quoted=False), *_]), *_]):
+                # A hole is parsed as plain text only in code that the script has built, where it may be any command.
+                if cause_of(without_unset(text)):
+                    self._skip_unknown_code("eval", text)
         self.last_unset.clear()
         words = self.words(word for word in command.words if isinstance(word, syntax.Token))
         hidden: Changes = {}
@@ -182,12 +197,15 @@ class Interpreter(Statements):
             for name, variable in self.hidden.pop().items():
                 self.state.put(name, variable)
 
-    def _eval(self, text: str) -> Outcome:
+    def _eval(self, text: str, verb: str = "eval") -> Outcome:
         if is_hole(text.strip()):
-            if cause_of(text) not in _ACTIVATING_OUTPUT and without_unset(text).strip():
-                self.skip_code(f"eval {text}")
+            self._skip_unknown_code(verb, text)
             return True
         return self._run_text(text, self.line)
+
+    def _skip_unknown_code(self, verb: str, text: str) -> None:
+        if cause_of(text) not in _ACTIVATING_OUTPUT and without_unset(text).strip():
+            self.skip_code(f"{verb} {text}")
 
     def _source(self, name: str, arguments: list[Word]) -> Outcome:
         if _ACTIVATES.search(name):

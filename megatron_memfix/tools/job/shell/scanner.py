@@ -87,8 +87,8 @@ class Scanner(ABC):
     def token(self) -> Token:
         line, start = self.line, self.at
         if self.take("<(") or self.take(">("):
-            self.substitution()
-            return Token((Opaque("<(...)", True),), line)
+            body = self.substitution()
+            return Token((Opaque("<(...)", True),), line, body if self.text[start] == "<" else None)
         parts = self.parts(WORD_ENDS)
         while self.at > start and self.text[self.at - 1] in "@!+*?" and self.match(_PATTERN_LIST):
             parts = (Opaque("@(...)", True), *self.parts(WORD_ENDS))

@@ -53,6 +53,7 @@ class Token:
 
     parts: Parts
     line: int
+    piped: Block | None = None  # the commands of `<(...)`
 
     @property
     def bare(self) -> str:
