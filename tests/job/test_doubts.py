@@ -25,6 +25,8 @@ def warnings(job):
         (f"{SHORT} --dataset a.jsonl $(cat absent.txt)", ["may hold further flags", "$(cat...)"]),
         (f"{SHORT} --use_hf $EXTRA", ["may hold further flags", "$EXTRA"]),
         (f"{SHORT} --dataset a.jsonl \u2013max_length 65536", ["two plain dashes"]),
+        (f"[ -f train.sh ] && export $(sed /^#/d vars)\n{SHORT}", ["`export $(sed...)` on line 1", "--max_length"]),
+        (f"L=2048; if [ -d . ]; then source <(choose); fi\n{SHORT}", ["`source $(choose...)`", "--max_length"]),
         (f"my-launcher {SHORT}", ["`my-launcher` on line 1"]),
         (f"PYTORCH_CUDA_ALLOC_CONF=$(choose) {SHORT}", ["PYTORCH_CUDA_ALLOC_CONF", "$(choose...)"]),
         (f"docker run --env-file absent.env image bash -c '{SHORT}'", ["--env-file absent.env"]),

@@ -1,6 +1,6 @@
 """Assignments, and `export`, `declare`, `local` and `readonly`."""
 
-from megatron_memfix.tools.job.launch import Word, cause_of
+from megatron_memfix.tools.job.launch import Word, cause_of, hole
 from megatron_memfix.tools.job.shell.shell import Shell
 from megatron_memfix.tools.job.shell.state import Value, Variable, unknown
 from megatron_memfix.tools.job.shell.syntax import Assignment, Text, Token
@@ -85,6 +85,8 @@ def declare(shell: Shell, keyword: str, arguments: list[Token | Assignment]) -> 
                 declared.append((name, spelt if equals else None, Word(text, shell.line)))
             elif cause_of(name):
                 shell.skip_code(f"{keyword} {word.text}")
+    if "p" in added or not declared or ("f" in added and "x" not in added):  # These print declarations.
+        shell.write(hole(f"$({keyword}...)"))
     for name, assignment, value in declared if "p" not in added else ():
         name += "()" * ("f" in added)
         if shell.hidden and keyword not in _IMPLIED and "g" not in added and name not in shell.hidden[-1]:

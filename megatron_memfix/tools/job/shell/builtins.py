@@ -37,6 +37,8 @@ def _shift(shell: Shell, words: list[Word]) -> Outcome:
 
 
 def _set(shell: Shell, words: list[Word]) -> Outcome:
+    if not words:
+        shell.write(hole("$(set...)"))
     place = 0
     while place < len(words) and (option := words[place].text).startswith(("-", "+")) and option != "--":
         named = [word.text for word in words[place + 1 : place + 2] if option.endswith("o")]

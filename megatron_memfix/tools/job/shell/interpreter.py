@@ -124,8 +124,9 @@ class Interpreter(Statements):
             assignments.declare(self, first.bare, command.words[1:])
             return True
         match command:
-            case syntax.Simple(_, [], [syntax.Token(bare="source" | "."), syntax.Token(piped=list(body))], []):
-                return self.flow.land(("return",), partial(self._eval, self._piped(body), "source"))
+            case syntax.Simple(_, [], [syntax.Token(bare="source" | "."), syntax.Token(piped=list(body))]):
+                run = partial(self._eval, self._piped(body), "source")
+                return self.redirected(command.redirects, partial(self.flow.land, ("return",), run))
             case syntax.Simple(words=[syntax.Token(parts=[syntax.Text(text, quoted=False), *_]), *_]):
                 # A hole is parsed as plain text only in code that the script has built, where it may be any command.
                 if cause_of(without_unset(text)):
@@ -204,7 +205,7 @@ class Interpreter(Statements):
         return self._run_text(text, self.line)
 
     def _skip_unknown_code(self, verb: str, text: str) -> None:
-        if cause_of(text) not in _ACTIVATING_OUTPUT and without_unset(text).strip():
+        if without_unset(text).strip() not in ("", *map(hole, _ACTIVATING_OUTPUT)):
             self.skip_code(f"{verb} {text}")
 
     def _source(self, name: str, arguments: list[Word]) -> Outcome:

@@ -107,7 +107,11 @@ class ShellState:
         return changes
 
     def merge(self, ends: list[Changes], cause: str) -> None:
-        """Applies one of several outcomes. What differs between them is known only through `cause`."""
+        """Applies one of several outcomes. What differs between them is known only through `cause`.
+
+        Code that one of them skipped stays the cause of what it touched: settling the choice would not reveal that.
+        """
+        skipped = [unread.value for end in ends if (unread := end.get(UNREAD)) and unread.value]
         for name in dict.fromkeys(name for end in ends for name in end):
             options = [end.get(name, self.variables.get(name)) for end in ends]
             present = [option for option in options if option is not None]
@@ -119,7 +123,8 @@ class ShellState:
             else:
                 line = next((option.value[0].line for option in present if option.value), None)
                 attributes = frozenset().union(*(option.attributes for option in present)) - {"r"}
-                self.put(name, Variable(unknown(cause, line), attributes))
+                value = next((option.value for option in present if option.value in skipped), unknown(cause, line))
+                self.put(name, Variable(value, attributes))
 
     def _write(self, changes: Changes) -> None:
         for name, variable in changes.items():

@@ -27,6 +27,8 @@ class Statements(Shell):
         outcome: Outcome = True
         for statement in block:
             outcome = self.statement(statement)
+            if outcome is False and statement is not block[-1] and not isinstance(statement, syntax.Chain):
+                self.write(hole(f"`set -e`, if it is on at line {self.line}"))
         return outcome
 
     def statement(self, statement: Statement) -> Outcome:
