@@ -423,14 +423,14 @@ SCENARIOS |= {
 
 # mcore-bridge 1.6 runs sparse attention from megatron-core 0.17, and with packing or CP from 0.19.
 SPARSE = "cross_entropy checkpoint_offload attention_tiles moe_tiles mlp_tiles"
-INDEXER_LOSS, UNPACKED = {"dsa_indexer_loss_coeff": 0.5}, {"padding_free": False}
-# Once the weights differ by rounding, some of a long sample's millions of ReLUs in the indexer flip.
-ONE_STEP = {"train_iters": 1}
+UNPACKED = {"padding_free": False}
+# Once the weights differ by rounding, a ReLU in the indexer may flip. One flip can move its gradients by 2e-4.
+INDEXER_LOSS = {"dsa_indexer_loss_coeff": 0.5, "train_iters": 1}
+SPARSE_FULL = FULL | FUSED | TWO_RANK_MOE | PADDED
 SCENARIOS |= {
     "glm5_lora_sp": Scenario("glm5", "text", SPARSE, TWO_RANK_MOE | UNPACKED, both=(plugins.indexer_in_fp32,)),
-    "glm5_indexer_loss": Scenario(
-        "glm5", "text", SPARSE, FULL | FUSED | TWO_RANK_MOE | PADDED | INDEXER_LOSS, both=(plugins.indexer_in_fp32,)
-    ),
+    "glm5_full": Scenario("glm5", "text", SPARSE, SPARSE_FULL, both=(plugins.indexer_in_fp32,)),
+    "glm5_indexer_loss": Scenario("glm5", "text", SPARSE, SPARSE_FULL | INDEXER_LOSS, both=(plugins.indexer_in_fp32,)),
     "glm5_bf16": Scenario(
         "glm5", "text", SPARSE, BF16 | FULL | EP2 | UNPACKED | INDEXER_LOSS, both=(plugins.indexer_in_fp32,)
     ),
@@ -438,7 +438,7 @@ SCENARIOS |= {
         "glm5",
         "text",
         SPARSE,
-        FULL | EP2 | CP2 | PACKS | INDEXER_LOSS | {"cp_comm_type": "allgather"} | ONE_STEP,
+        FULL | EP2 | CP2 | PACKS | INDEXER_LOSS | {"cp_comm_type": "allgather"},
         both=(plugins.indexer_in_fp32,),
     ),
 }
