@@ -39,6 +39,9 @@ def test_same_result_as_stock(name, tiny, tmp_path):
         pytest.skip("stock cannot run it on this megatron-core, so `make stacks` runs it on later ones")
     if name == "selective_moe" and core >= (0, 17):
         scenario = replace(scenario, flags=scenario.flags | {"recompute_modules": ["moe"]})  # stock fails on layernorm
+    if name == "glm5_full" and core >= (0, 19):  # Stock's indexer gets no gradient, and overlap asserts that all do.
+        no_overlap = {"overlap_grad_reduce": False, "overlap_param_gather": False}
+        scenario = replace(scenario, flags=scenario.flags | no_overlap)
     stock, patched, exact = run_both(scenario, tiny, tmp_path)
     assert_same(stock, patched, scenario.engaged, exact)
     for run in (stock, patched):
