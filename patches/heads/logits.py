@@ -76,6 +76,7 @@ class LazyLogits(Tensor):
     product: Product
     place: int  # in the product's history
     factors: Factors | None  # None if no chunked loss could stand in for these
+    is_transposed: bool = False  # whether stock's would have their first two strides swapped
     # Each token's largest logit in this shard, and its column, if the loss was asked to note them.
     largest_SB: tuple[Tensor, Tensor] | None = None
 
@@ -86,7 +87,7 @@ class LazyLogits(Tensor):
             factors = factors.then(transform)
         place = self.note(step)
         result = _Unmade.apply(self.product, place, self.shape, dtype or self.dtype, *self.product.inputs)
-        return _hold(result, self.product, place, factors)
+        return _hold(result, self.product, place, factors, self.is_transposed and step is not Tensor.contiguous)
 
     def note(self, step: Step) -> int:
         """Add a step on these logits to the history, and return its place."""
@@ -108,10 +109,20 @@ class LazyLogits(Tensor):
         factors = self._factors_now()
         view = super().__torch_function__(Tensor.transpose, (LazyLogits,), (self, 0, 1))
         place = self.note(lambda logits: logits.transpose(0, 1))
-        return _hold(view, self.product, place, factors and replace(factors, samples_first=not factors.samples_first))
+        factors = factors and replace(factors, samples_first=not factors.samples_first)
+        return _hold(view, self.product, place, factors, not self.is_transposed)
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
-        return super().contiguous(*args, **kwargs) if args or kwargs else self.then(Tensor.contiguous)
+        """Return these same logits wherever stock would, so that an edit in place reaches the graph of both names.
+
+        The first copy is the model's own, and is made at any shape. No other code holds its source, and a view would
+        keep that source alive, which stops `div_` from waiting.
+        """
+        if args or kwargs:
+            return super().contiguous(*args, **kwargs)
+        is_first = all(step is not Tensor.contiguous for _, step in self.product.history)
+        is_copied = self.is_transposed and (is_first or 1 not in self.shape[:2])
+        return self.then(Tensor.contiguous) if is_copied else self
 
     def float(self) -> Tensor:
         return self if self.dtype == torch.float32 else self.then(Tensor.float, dtype=torch.float32)
@@ -186,10 +197,12 @@ def close(makes_kept: bool = False) -> None:
     products.clear()
 
 
-def _hold(tensor: Tensor, product: Product, place: int, factors: Factors | None) -> LazyLogits:
+def _hold(
+    tensor: Tensor, product: Product, place: int, factors: Factors | None, is_transposed: bool = False
+) -> LazyLogits:
     tensor.__class__ = LazyLogits
     logits = cast(LazyLogits, tensor)
-    logits.product, logits.place, logits.factors = product, place, factors
+    logits.product, logits.place, logits.factors, logits.is_transposed = product, place, factors, is_transposed
     product.holders.append(weakref.ref(logits))
     return logits
 

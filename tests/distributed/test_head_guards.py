@@ -91,6 +91,16 @@ def word_banned_through_a_view_on_one_rank(model):
 
 
 @job(support.NEEDS_LOGITS)
+def logits_clamped_through_a_contiguous_alias(model):
+    _before_the_loss("logits.contiguous().view(-1).clamp_(-1, 1); logits = logits.clone()")
+
+
+@job(support.NEEDS_LOGITS)
+def contiguous_alias_of_logits_that_are_then_scaled(model):
+    _before_the_loss("alias = logits.contiguous(); logits.mul_(2); logits = alias.clone()")
+
+
+@job(support.NEEDS_LOGITS)
 def maximum_logged_on_one_rank(model):
     _before_the_loss("torch.distributed.get_rank() or self.seen.append(logits.detach().max())")
 
