@@ -105,6 +105,8 @@ def _forward(call: Call[MultimodalModel]) -> Any:
     if model.visual is None:
         return call()
     family, found = _family(model), [*structure.process_wide(), *_skip_reasons(model)]
+    trained = (name for name in (*PIXEL_KEYS, "input_features") if getattr(call.get(name), "requires_grad", False))
+    found += map(support.TRAINED_TENSOR.found, trained)  # Groups give their inputs no gradient.
     doubts = peers.agreed(found, parallel_state.get_tensor_and_context_parallel_group())
     if compat.check(PATCH, model.config, *doubts):
         assert family is not None

@@ -298,7 +298,7 @@ def remote_code(wrapper):
     block.__class__ = names["Block"]
 
 
-def _through_the_model(make, change):
+def _through_the_model(make, change=lambda wrapper: None, trained_input=None):
     import transformers
     from megatron.core import parallel_state
 
@@ -323,6 +323,11 @@ def _through_the_model(make, change):
     expected = _step(wrapper.train(), batch, stock, before_backward)[0]
     for _ in range(2):
         _assert_close(_step(wrapper.train(), batch, patched, before_backward)[0], expected)
+    if trained_input:  # It comes after the numeric check has passed.
+        leaves = [batch[trained_input].clone().requires_grad_() for _ in range(2)]
+        for leaf, embed in zip(leaves, (patched, stock), strict=True):
+            _step(wrapper, batch | {trained_input: leaf}, embed)
+        _assert_close(*({trained_input: leaf.grad} for leaf in leaves))
     return report.snapshot()["patches"]["vision"]
 
 
@@ -341,6 +346,17 @@ def test_a_tower_in_doubt_is_left_to_stock(make, change, rules):
     _skip_without_bridge()
     for row, rule in zip(warm.call(_through_the_model, make, change, ranks=len(rules)), rules, strict=True):
         assert not row["calls"] and rule.label in row["reason"], row
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [(internvl, "pixel_values"), (glm5_next, "pixel_values_videos"), (qwen2_5_omni, "input_features")],
+)
+def test_a_learnt_prompt_in_the_media_gets_stocks_gradient(make, name):
+    _skip_without_bridge()
+    (row,) = warm.call(partial(_through_the_model, trained_input=name), make)
+    assert row["calls"] and support.TRAINED_TENSOR.label in row["reason"]
 
 
 @pytest.mark.slow
