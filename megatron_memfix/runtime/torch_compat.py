@@ -85,6 +85,11 @@ def gradient_hooks(tensor: Tensor) -> dict[Any, Any]:
     return tensor._backward_hooks or {}
 
 
+def is_hooked(leaf: Tensor) -> bool:
+    """Return whether any hook reads this leaf's gradient, before or after it is accumulated."""
+    return bool(gradient_hooks(leaf) or leaf._post_accumulate_grad_hooks)
+
+
 def will_accumulate(parameter: Tensor) -> bool:
     """Return whether the running backward pass hands this leaf's gradient, unchanged, to the hook that accumulates it.
 

@@ -36,6 +36,7 @@ LARGEST_KEPT_GRADIENT = 2**18
 BYTES_PER_TRAINED_ELEMENT = 10
 ATTENTION_KERNELS = "transformer_engine.pytorch.attention"
 STOCK_RAISED = "stock cannot run the check"
+OTHER_TRAINED_TENSOR = "it trains a tensor that is not among its parameters"
 SPARSE_ATTENTION = "megatron.core.transformer.experimental_attention_variant.dsa"
 
 Pass = Callable[..., Any]  # takes the inputs, and returns a tensor or a tuple with tensors in it
@@ -133,7 +134,7 @@ def _run_once(probe: Probe, function: Pass, patch: str, scale: float = 1) -> dic
     with hooks.only(patch), _fork_rng(), _attributes_kept(modules), _scratch_main_grads(weights):
         numbers = _numbers_on(probe.module)
         with _attributes_kept([*dispatchers, *managers]), _without_host_draws():
-            found = _differentiate(function, leaves, weights, scale)
+            found, others = _differentiate(function, leaves, weights, scale)
         found |= {f"the buffer {name}": each.clone() for name, each in probe.module.named_buffers() if _is_small(each)}
         changed = _numbers_on(probe.module).items() - numbers.items()
         found |= {
@@ -142,19 +143,28 @@ def _run_once(probe: Probe, function: Pass, patch: str, scale: float = 1) -> dic
             if name in numbers
         }
         del leaves
-        if not patch and first_leaf() is not None:
-            gc.collect()
-        if not patch and first_leaf() is not None:
+        if _outlive_the_pass(others):
+            raise _Unfit(OTHER_TRAINED_TENSOR)
+        if not patch and _outlive_the_pass([first_leaf]):
             raise _Unfit("it keeps a tensor and its graph for other code, which a recompute would not")
     return found
 
 
-def _differentiate(function: Pass, leaves: list[Tensor], weights: dict[str, Any], scale: float) -> dict[str, Tensor]:
+def _outlive_the_pass(tensors: Sequence[weakref.ref]) -> bool:
+    if any(each() is not None for each in tensors):
+        gc.collect()
+    return any(each() is not None for each in tensors)
+
+
+def _differentiate(
+    function: Pass, leaves: list[Tensor], weights: dict[str, Any], scale: float
+) -> tuple[dict[str, Tensor], list[weakref.ref]]:
+    """Return a pass's outputs and gradients by name, and the other leaves of its graph."""
     result = function(*(leaf.clone() for leaf in leaves))
     outputs = [each for each in (result if isinstance(result, tuple) else (result,)) if isinstance(each, Tensor)]
     if len(outputs) == 2 and outputs[1].ndim == 1:  # Megatron returns a bias apart, and a tile adds it at once.
         outputs = [outputs[0] + outputs[1]]
-    _refuse_other_leaves(outputs, [*leaves, *weights.values()])
+    others = list(_other_leaves(outputs, [*leaves, *weights.values()]))
     found = {f"output {place}": each.detach() for place, each in enumerate(outputs)}
     outputs = [each for each in outputs if each.requires_grad]
     output_grads = [scale * random_like(each.shape, each) for each in outputs]
@@ -163,7 +173,7 @@ def _differentiate(function: Pass, leaves: list[Tensor], weights: dict[str, Any]
         found[f"the gradient of input {place}"] = torch.zeros_like(leaf) if grads[place] is None else grads[place]
     for (name, weight), grad in zip(weights.items(), grads[len(leaves) :], strict=True):
         found[f"the gradient of {name}"] = _gradient_sample(weight, grad)
-    return found
+    return found, others
 
 
 def _numbers_on(root: nn.Module) -> dict[str, float]:
@@ -201,8 +211,12 @@ def _gradient_sample(weight: Any, grad: Tensor | None) -> Tensor:
     return sum((each.reshape(-1, columns) @ random_like((columns, 4), each) for each in terms), total)
 
 
-def _refuse_other_leaves(outputs: Sequence[Tensor], known: Sequence[Tensor]) -> None:
-    """Raise if the graph leads to a trained tensor that is neither an input nor a weight. A patch would lose it."""
+def _other_leaves(outputs: Sequence[Tensor], known: Sequence[Tensor]) -> Iterator[weakref.ref]:
+    """Yield the graph's leaves that are neither inputs nor weights. A patch would lose their gradients.
+
+    That is harmless only for one that dies with the graph, as Transformers' `enable_input_require_grads` makes. A
+    parameter or a hooked tensor is refused at once, since backward could add to its `main_grad`.
+    """
     ids = set(map(id, known))
     seen, pending = set(), [each.grad_fn for each in outputs]
     while pending:
@@ -211,7 +225,9 @@ def _refuse_other_leaves(outputs: Sequence[Tensor], known: Sequence[Tensor]) -> 
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
             if hasattr(node, "variable") and id(node.variable) not in ids and node.variable.numel():
-                raise _Unfit("it trains a tensor that is not among its parameters")
+                if isinstance(node.variable, nn.Parameter) or torch_compat.is_hooked(node.variable):
+                    raise _Unfit(OTHER_TRAINED_TENSOR)
+                yield weakref.ref(node.variable)
 
 
 def _difference(actual: dict[str, Tensor], expected: dict[str, Tensor], again: dict[str, Tensor], dtype: Any) -> str:

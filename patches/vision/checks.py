@@ -63,7 +63,7 @@ def small_batch(
     """Return random embeddings and a batch for `get_inputs_embeds`, with the kinds of media that the real one has."""
     whole = wrapper.hf_config if hasattr(wrapper, "hf_config") else wrapper.model_config  # swift 3's name
     config, merge = getattr(whole, "thinker_config", whole), tower.config.spatial_merge_size
-    batch: dict[str, Any] = {"packed_seq_params": None}
+    batch: dict[str, Any] = {}
     ids = [0]
     for name in (name for name in grids if real.get(name) is not None):
         tokens = sum(frames * height * width for frames, height, width in GRIDS[name])
@@ -74,4 +74,7 @@ def small_batch(
     ranks = wrapper.config.context_parallel_size * getattr(wrapper.config, "tensor_model_parallel_size", 1)
     ids += [0] * (-len(ids) % (2 * ranks))
     batch["input_ids"] = torch.tensor([ids]).to(like_BSD.device)
+    # swift 3.11 splits the features over CP ranks only by a packed batch's bounds.
+    packed = real.get("packed_seq_params")
+    batch["packed_seq_params"] = packed and type(packed)(qkv_format="thd", cu_seqlens_q=torch.tensor([0, len(ids)]))
     return random_like((1, len(ids), like_BSD.shape[2]), like_BSD), batch

@@ -251,3 +251,32 @@ def test_an_unlisted_layer_is_recomputed_and_offloaded_once_it_passes():
 def test_an_unlisted_layer_that_hands_a_graph_to_another_is_not():
     ((recompute, _),) = warm.call(_in_an_unlisted_layer, True)
     assert recompute["calls"] == 2 and "keeps a tensor and its graph" in recompute["reason"]
+
+
+def _with_another_leaf(kind):
+    """Return why the check refuses a linear layer whose pass adds a leaf that is none of its weights."""
+    build(**DENSE)
+    module, kept = torch.nn.Linear(4, 4), []
+    outside = {"tensor": torch.ones(4, requires_grad=True), "parameter": torch.nn.Parameter(torch.ones(4))}
+
+    def forward(rows):
+        leaf = outside.get(kind, torch.ones(4)).requires_grad_()
+        if kind == "kept":
+            kept.append(leaf)
+        elif kind == "hooked":
+            leaf.register_hook(kept.append)
+        elif kind == "hooked after accumulation":
+            leaf.register_post_accumulate_grad_hook(kept.append)
+        return module(rows + leaf)
+
+    probe = numeric_check.Probe(module, [torch.ones(2, 4)], None, float("inf"))
+    return [each.detail for each in numeric_check.run(probe, forward, {"vision": forward}).values()]
+
+
+@pytest.mark.parametrize("kind", ["tensor", "parameter", "kept", "hooked", "hooked after accumulation"])
+def test_a_leaf_whose_gradient_other_code_can_read_is_refused(kind):
+    assert warm.call(_with_another_leaf, kind) == [["Linear: it trains a tensor that is not among its parameters"]]
+
+
+def test_a_leaf_that_dies_with_the_graph_is_no_cause():
+    assert warm.call(_with_another_leaf, "an activation") == [[]]
