@@ -125,7 +125,9 @@ def _wrapped_on_one_rank(moe):
 def _wrapped_managers_class(moe):
     kind = type(moe.token_dispatcher._comm_manager)
     stock = kind.setup_metadata
-    return mock.patch.object(kind, "setup_metadata", lambda own, chosen, probs: stock(own, chosen, probs.square()))
+    return mock.patch.object(
+        kind, "setup_metadata", lambda own, chosen, probs, **more: stock(own, chosen, probs.square(), **more)
+    )
 
 
 def _wrapped_buffer(moe):

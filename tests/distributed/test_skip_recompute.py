@@ -33,7 +33,7 @@ def _router_records(model):
     else:
         logs = {name: each["values"] for name, each in moe_utils.get_moe_layer_wise_logging_tracker().items()}
     live = logs | {name: each for name, each in model.named_buffers() if "local_tokens" in name}
-    found = {name: each.clone() for name, each in live.items()}
+    found = {name: each.to(torch.float32, copy=True) for name, each in live.items()}
     for each in live.values():
         each.zero_()
     return found

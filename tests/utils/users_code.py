@@ -32,6 +32,11 @@ def _plainly(model):
     return model, lambda: loss(model).backward()
 
 
+def _hidden_states(args, kwargs):
+    """A layer's input, which megatron-core passes by position from 0.21."""
+    return args[0] if args else kwargs["hidden_states"]
+
+
 def _first(value):
     return value[0] if isinstance(value, tuple) else value
 
@@ -148,7 +153,8 @@ def steering_vector():
     model.steering = torch.nn.Parameter(torch.full((32,), 0.1))
 
     def steer(_, args, kwargs):
-        return args, kwargs | {"hidden_states": kwargs["hidden_states"] + model.steering}
+        steered = _hidden_states(args, kwargs) + model.steering
+        return ((steered, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": steered})
 
     model.decoder.layers[0].register_forward_pre_hook(steer, with_kwargs=True)
     return _plainly(model)
@@ -157,7 +163,7 @@ def steering_vector():
 @job
 def input_edited_in_place():
     def shift(_, args, kwargs):
-        kwargs["hidden_states"][:4] += 0.5
+        _hidden_states(args, kwargs)[:4] += 0.5
 
     model = build(layers=3, **DENSE)
     model.decoder.layers[1].register_forward_pre_hook(shift, with_kwargs=True)
