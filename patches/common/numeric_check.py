@@ -38,6 +38,11 @@ ATTENTION_KERNELS = "transformer_engine.pytorch.attention"
 STOCK_RAISED = "stock cannot run the check"
 OTHER_TRAINED_TENSOR = "it trains a tensor that is not among its parameters"
 SPARSE_ATTENTION = "megatron.core.transformer.experimental_attention_variant.dsa"
+# Backward gives these a scale if they have none. The schedule cannot copy its own into that one, whose shape differs.
+LOSS_SCALERS = {
+    "megatron.core.transformer.moe.moe_utils": "MoEAuxLossAutoScaler",
+    SPARSE_ATTENTION: "DSAIndexerLossAutoScaler",
+}
 
 Pass = Callable[..., Any]  # takes the inputs, and returns a tensor or a tuple with tensors in it
 
@@ -281,6 +286,9 @@ def _without_trace(probe: Probe) -> Iterator[None]:
         if indexer_log := getattr(sys.modules.get(SPARSE_ATTENTION), "DSAIndexerLossLoggingHelper", None):
             stack.callback(setattr, indexer_log, "tracker", indexer_log.tracker)
             indexer_log.tracker = {}
+        for source, name in LOSS_SCALERS.items():
+            if scaler := getattr(sys.modules.get(source), name, None):
+                stack.callback(setattr, scaler, "main_loss_backward_scale", scaler.main_loss_backward_scale)
         for module in modules:
             if isinstance(module, nn.Dropout):  # Tiles draw other masks.
                 stack.enter_context(override_attr(module, "training", False))

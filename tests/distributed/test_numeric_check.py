@@ -1,5 +1,7 @@
 """Each patch proves itself once a job: a planted fault is caught, and a right patch's check leaves no trace."""
 
+import importlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -280,3 +282,21 @@ def test_a_leaf_whose_gradient_other_code_can_read_is_refused(kind):
 
 def test_a_leaf_that_dies_with_the_graph_is_no_cause():
     assert warm.call(_with_another_leaf, "an activation") == [[]]
+
+
+def _scale_set_after_a_check(source, name):
+    scaler, module = getattr(importlib.import_module(source), name), torch.nn.Linear(4, 4)
+    build(**DENSE)
+
+    def forward(rows):
+        return scaler.apply(module(rows), rows.square().mean())
+
+    probe = numeric_check.Probe(module, [torch.ones(2, 4)], None, float("inf"))
+    assert not numeric_check.run(probe, forward, {"recompute": forward})
+    scaler.set_loss_scale(torch.full((1,), 0.5))
+    return scaler.main_loss_backward_scale.tolist()
+
+
+@pytest.mark.parametrize(("source", "name"), numeric_check.LOSS_SCALERS.items())
+def test_the_schedule_can_scale_an_auxiliary_loss_after_a_check(source, name):
+    assert warm.call(_scale_set_after_a_check, source, name) == [[0.5]]
