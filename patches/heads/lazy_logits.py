@@ -89,7 +89,7 @@ def _run_head(patch: str, integration: Integration, call: Call[LanguageModel]) -
     with output_layer.inspected(model) as doubts:  # The scheduler has not been here if `forward` is called directly.
         if not compat.check(patch, None, *doubts or _model_skip_reasons(model)):
             return call()
-        result = _run_lazily(patch, integration, call)
+        result = lazy.without_source(partial(_run_lazily, patch, integration, call))
         if patch == output_layer.WITH_LABELS:
             lazy.close(makes_kept=True)
         return result

@@ -28,7 +28,7 @@ from megatron_memfix.runtime.session import session
 
 _PROPERTIES = "shape", "ndim", "dtype", "device", "is_cuda", "is_meta", "layout", "requires_grad", "grad_fn"
 _WITHOUT_VALUES = {
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "_base")),
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "element_size", "is_floating_point", "__len__")),
 }
 
@@ -113,16 +113,10 @@ class LazyLogits(Tensor):
         return _hold(view, self.product, place, factors, not self.is_transposed)
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Return these same logits wherever stock would, so that an edit in place reaches the graph of both names.
-
-        The first copy is the model's own, and is made at any shape. No other code holds its source, and a view would
-        keep that source alive, which stops `div_` from waiting.
-        """
+        """Return these same logits wherever stock would, so that an edit in place reaches the graph of both names."""
         if args or kwargs:
             return super().contiguous(*args, **kwargs)
-        is_first = all(step is not Tensor.contiguous for _, step in self.product.history)
-        is_copied = self.is_transposed and (is_first or 1 not in self.shape[:2])
-        return self.then(Tensor.contiguous) if is_copied else self
+        return self.then(Tensor.contiguous) if self.is_transposed and 1 not in self.shape[:2] else self
 
     def float(self) -> Tensor:
         return self if self.dtype == torch.float32 else self.then(Tensor.float, dtype=torch.float32)
@@ -173,6 +167,21 @@ def put_off(product: Product, shape: Sequence[int], factors: Factors | None = No
     """Return the product's logits without computing them. Every rank must `close` after it."""
     session.state(_Open).products.append(product)
     return _hold(_Unmade.apply(product, 0, shape, product.inputs[0].dtype, *product.inputs), product, 0, factors)
+
+
+def without_source(run_head: Callable[[], Any]) -> Any:
+    """Return the head's result, cut off from the logits that it is a view of unless other code holds those.
+
+    With one sample, `transpose(0, 1).contiguous()` is a view. It keeps its source alive, so `div_` could not wait.
+    """
+    result = run_head()
+    if not isinstance(result, LazyLogits) or not isinstance(result._base, LazyLogits):
+        return result
+    source, is_swapped = weakref.ref(result._base), result.is_transposed != result._base.is_transposed
+    result = result.then(lambda logits: logits)  # This drops the view, and with it a source that nothing else holds.
+    if (held := source()) is None:
+        return result
+    return held.transpose(0, 1) if is_swapped else held
 
 
 def meet(wanted: Product | None = None) -> None:

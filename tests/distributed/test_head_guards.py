@@ -4,12 +4,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megatron_memfix.patches.heads import lazy_logits
+from megatron_memfix.patches.heads.logits import LazyLogits
 from megatron_memfix.rules import support
 from megatron_memfix.runtime import report
 from tests.distributed.test_heads import TOKENS, _config
 from tests.utils import warm
 from tests.utils.instruments import edit
-from tests.utils.program import assert_same, use
+from tests.utils.program import DENSE, assert_same, build, use
 
 pytestmark = pytest.mark.slow
 CORE, WORDS = "megatron.core", 64
@@ -101,6 +103,12 @@ def contiguous_alias_of_logits_that_are_then_scaled(model):
 
 
 @job(support.NEEDS_LOGITS)
+def single_sample_scaled_through_its_transpose(model):
+    model.samples = 1
+    _before_the_loss("logits.transpose(0, 1).contiguous().mul_(2); logits = logits.clone()")
+
+
+@job(support.NEEDS_LOGITS)
 def maximum_logged_on_one_rank(model):
     _before_the_loss("torch.distributed.get_rank() or self.seen.append(logits.detach().max())")
 
@@ -156,9 +164,9 @@ def wrong_weight_gradient(model):
 
 
 def _step(model):
-    ids = torch.randint(WORDS, (2, TOKENS), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(WORDS, (model.samples, TOKENS), generator=torch.Generator().manual_seed(0))
     labels = ids.roll(-1, 1)
-    labels[0, -5:], labels[1, -9:] = model.strays
+    labels[0, -5:], labels[-1, -9:] = model.strays
     model.zero_grad()
     model.seen = []
     call = model.forward if model.is_called_directly else model
@@ -173,7 +181,7 @@ def _compare(name):
 
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
     model = GPTModel(_config(num_layers=1), spec, WORDS, TOKENS, True, True, False, True, True, "rope")
-    model.strays, model.is_called_directly = (1, 2), False
+    model.strays, model.samples, model.is_called_directly = (1, 2), 2, False
     JOBS[name][0](model)
     use()
     expected = _step(model)
@@ -190,3 +198,29 @@ def test_stocks_result_under_sequence_parallelism_and_the_true_cause(name):
     assert first["calls"] == second["calls"] == 2 * calls
     for row, cause in ((first, rule), (second, support.OTHER_RANK if "one_rank" in name else rule)):
         assert cause.label in row["reason"] if cause else not row["reason"], row
+
+
+def _divided_after_leaving(line, samples):
+    """Return whether a temperature could wait, once the gradients through all names of the logits are stock's."""
+    model = build(layers=1, **DENSE)
+    returned = "        return logits.transpose(0, 1).contiguous()"
+    edit(POSTPROCESS, returned, f"        {line}\n{returned}")
+    ids = torch.randint(WORDS, (samples, TOKENS), generator=torch.Generator().manual_seed(0))
+    results = []
+    for patches in ((), ("log_probs",)):
+        use(*patches)
+        model.zero_grad()
+        model.seen = []
+        with lazy_logits.leaving("log_probs", model):
+            logits = model(ids, torch.arange(TOKENS).expand_as(ids), None).div_(0.7)
+        has_waited = isinstance(logits, LazyLogits)
+        sum(each.logsumexp(-1).mean() for each in (logits, *model.seen)).backward()
+        results.append({name: each.grad for name, each in model.named_parameters()})
+    assert_same(results[1], results[0])
+    return has_waited
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+@pytest.mark.parametrize("line", ["pass", "self.seen.append(logits)", "logits.transpose(0, 1).contiguous().mul_(2)"])
+def test_a_temperature_waits_only_if_no_other_code_has_the_logits(line, samples):
+    assert warm.call(_divided_after_leaving, line, samples) == [line == "pass"]
