@@ -240,7 +240,6 @@ _rule(
     "experts that are split between ranks",
     (_MOE_TILES,),
     Condition("expert_tensor_parallel_size", example=2, holds=above_one),
-    Condition("expert_gtp_weight_remat_size", example=2, holds=above_one, since=(0, 19)),
     fix="set it to 1",
 )
 _rule(
@@ -254,10 +253,12 @@ _rule(
     (_SORT, _MOE_TILES),
     *(Condition("moe_router_padding_for_fp8"), Condition("moe_router_padding_for_quantization", since=(0, 16))),
 )
+# Each backward pass joins a queue that the schedule empties in order, so not even a numeric check may add one.
+_rule("delayed weight gradients", (_MOE_TILES, *_LAYERS, *_SPARE, _MOE_OFFLOAD), Condition("delay_wgrad_compute"))
 _rule(
-    "delayed weight gradients",
+    "delayed gradients of the experts' weights",
     (_MOE_TILES, *_LAYERS, _GRAPHS, _MOE_OFFLOAD),
-    *(Condition("delay_wgrad_compute"), Condition("overlap_dispatch_backward_with_experts_wgrad", since=(0, 18))),
+    Condition("overlap_dispatch_backward_with_experts_wgrad", since=(0, 18)),
 )
 _rule(
     "overlapped expert communication",
@@ -272,7 +273,7 @@ _rule(
 )
 _rule(
     "an MoE megakernel",
-    (_SORT, _MOE_TILES, "recompute", _GRAPHS, _MOE_OFFLOAD, _WEIGHTS),
+    (_SORT, _MOE_TILES, "recompute", _GRAPHS, "mlp_tiles", _MOE_OFFLOAD, _WEIGHTS),
     Condition("moe_megakernel_backend", example="mok", since=(0, 20)),
 )
 
@@ -290,10 +291,16 @@ UNUSUAL_HEAD = _rule("a head without a gradient reduction", _HEADS)
 CASTING_HEAD = _rule("autocast, or a head that changes the dtype", _HEADS)
 _rule("an FP8 head", _HEADS, Condition("fp8_output_proj", since=(0, 18)))
 _rule("a deferred head gradient", _HEADS, Condition("defer_embedding_wgrad_compute"))
+# These learn the order in which to prefetch from the first calls, of which a numeric check would be one.
 _rule(
     "weights that are gathered for each call",
-    (*_HEADS, *_LAYERS, _GRAPHS),
+    (*_HEADS, _MOE_TILES, *_LAYERS, *_SPARE, _MOE_OFFLOAD),
     Condition("gtp_weight_remat_size", example=2, holds=above_one, since=(0, 19)),
+)
+_rule(
+    "experts' weights that are gathered for each call",
+    (_MOE_TILES, *_LAYERS, _GRAPHS, _MOE_OFFLOAD),
+    Condition("expert_gtp_weight_remat_size", example=2, holds=above_one, since=(0, 19)),
 )
 _rule(
     "MTP heads that learn from the main head's logits, or run their backward pass early",

@@ -300,3 +300,38 @@ def _scale_set_after_a_check(source, name):
 @pytest.mark.parametrize(("source", "name"), numeric_check.LOSS_SCALERS.items())
 def test_the_schedule_can_scale_an_auxiliary_loss_after_a_check(source, name):
     assert warm.call(_scale_set_after_a_check, source, name) == [[0.5]]
+
+
+def _steps_after_an_evaluation():
+    from megatron.core.enums import ModelType
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+
+    options = {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True}
+    model = build(bf16=True, params_dtype=torch.bfloat16, recompute_granularity="selective", **options)
+    model.model_type = ModelType.encoder_or_decoder
+
+    def forward_step(seeds, model, return_schedule_plan=False):
+        ids = torch.randint(64, (1, 48), generator=torch.Generator().manual_seed(next(seeds)))
+        forward = model.build_schedule_plan if return_schedule_plan else model
+        return forward(ids, torch.arange(48)[None], None, labels=ids.roll(-1, 1)), lambda x: (x.float().mean(), {})
+
+    def gradient(seed, is_training):
+        model.train(is_training).zero_grad()
+        sizes = {"num_microbatches": 1, "seq_length": 48, "micro_batch_size": 1, "forward_only": not is_training}
+        with torch.set_grad_enabled(is_training):
+            get_forward_backward_func()(
+                forward_step_func=forward_step, data_iterator=iter([seed]), model=model, **sizes
+            )
+        return model.decoder.layers[0].self_attention.linear_proj.weight.grad
+
+    results = []
+    for patches in ((), PATCH_NAMES):
+        use(*patches)
+        gradient(0, is_training=False)
+        results.append({seed: gradient(seed, is_training=True) for seed in (1, 2)})
+    assert_same(results[1], results[0])
+    return report.snapshot()["patches"]["recompute"]["reason"]  # This shows that the plugin saw the layers.
+
+
+def test_an_evaluation_adds_nothing_to_the_queue_of_delayed_weight_gradients():
+    assert all("delayed weight gradients" in reason for reason in warm.call(_steps_after_an_evaluation, ranks=2))
