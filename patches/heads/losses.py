@@ -120,7 +120,8 @@ def _check(
     def stock(hidden_TD: Tensor, weight_VD: Tensor = weight) -> tuple:
         arguments = {"input": hidden_TD.unflatten(0, (-1, SAMPLES)), "weight": weight_VD, "bias": bias_V}
         whole = product.compute(place, **arguments, gradient_accumulation_fusion=False)
-        return comparable(loss.stock(whole, labels_BS), hidden_TD)
+        # The history of a single sample's logits has no copy after their transpose, and these samples need one.
+        return comparable(loss.stock(whole.contiguous(), labels_BS), hidden_TD)
 
     def chunked(hidden_TD: Tensor, weight_VD: Tensor = weight) -> tuple:
         head = replace(real.head, weight_VD=weight_VD, bias_V=bias_V, find_main_grad=None)

@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_memfix.patches.heads import lazy_logits
-from megatron_memfix.patches.heads.logits import LazyLogits
+from megatron_memfix.patches.heads import lazy_logits, log_probs
 from megatron_memfix.rules import support
 from megatron_memfix.runtime import report
 from tests.distributed.test_heads import TOKENS, _config
@@ -201,7 +200,9 @@ def test_stocks_result_under_sequence_parallelism_and_the_true_cause(name):
 
 
 def _divided_after_leaving(line, samples):
-    """Return whether a temperature could wait, once the gradients through all names of the logits are stock's."""
+    """Return the number of chunked heads, once the gradients through all names of the logits are stock's."""
+    from swift.megatron.trainers.vocab_parallel_utils import compute_logps_and_entropy_from_logits as stock
+
     model = build(layers=1, **DENSE)
     returned = "        return logits.transpose(0, 1).contiguous()"
     edit(POSTPROCESS, returned, f"        {line}\n{returned}")
@@ -213,14 +214,15 @@ def _divided_after_leaving(line, samples):
         model.seen = []
         with lazy_logits.leaving("log_probs", model):
             logits = model(ids, torch.arange(TOKENS).expand_as(ids), None).div_(0.7)
-        has_waited = isinstance(logits, LazyLogits)
-        sum(each.logsumexp(-1).mean() for each in (logits, *model.seen)).backward()
+            penalty = sum(each.clone().square().mean() for each in model.seen)
+            log_probs_BS, _ = log_probs._from_logits(stock, logits, ids.roll(-1, 1))
+        (log_probs_BS.mean() + penalty).backward()
         results.append({name: each.grad for name, each in model.named_parameters()})
     assert_same(results[1], results[0])
-    return has_waited
+    return report.snapshot()["patches"]["log_probs"]["calls"]
 
 
 @pytest.mark.parametrize("samples", [1, 2])
 @pytest.mark.parametrize("line", ["pass", "self.seen.append(logits)", "logits.transpose(0, 1).contiguous().mul_(2)"])
 def test_a_temperature_waits_only_if_no_other_code_has_the_logits(line, samples):
-    assert warm.call(_divided_after_leaving, line, samples) == [line == "pass"]
+    assert warm.call(_divided_after_leaving, line, samples) == [int(line == "pass")]
