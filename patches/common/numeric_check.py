@@ -8,6 +8,7 @@ import contextlib
 import gc
 import random
 import sys
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megatron_memfix.patches.common import gradient_order, hooks, quantisation, recompute
+from megatron_memfix.patches.common import gradient_order, hooks, peers, quantisation, recompute
 from megatron_memfix.patches.common.gradient_sums import without_hooks
 from megatron_memfix.patches.common.objects import override_attr
 from megatron_memfix.rules import support
@@ -34,6 +35,8 @@ GRADIENT_SCALE = 1.3
 LARGEST_KEPT_GRADIENT = 2**18
 # A pass holds each trained weight's gradient, an fp32 `main_grad`, and under tiles an fp32 total.
 BYTES_PER_TRAINED_ELEMENT = 10
+# A collective's tensors outlive `wait` until the backend's thread has run again. These pauses, in seconds, let it run.
+PAUSES = 0, 0.01, 0.1, 1
 ATTENTION_KERNELS = "transformer_engine.pytorch.attention"
 STOCK_RAISED = "stock cannot run the check"
 OTHER_TRAINED_TENSOR = "it trains a tensor that is not among its parameters"
@@ -58,7 +61,11 @@ class Probe(NamedTuple):
 
 
 class _Unfit(Exception):
-    """Stock's own pass does something that no patch would repeat."""
+    """This rank's pass differs from stock's, or does something that no patch would repeat."""
+
+
+class _Failed(Exception):
+    """A pass has failed on some rank, and every rank of the group knows that."""
 
 
 @dataclass
@@ -84,35 +91,42 @@ def run(probe: Probe, stock: Pass, patched: Mapping[str, Pass]) -> dict[str, Ski
     errors: dict[str, str] = {}
     with _without_trace(probe):
         try:
-            expected = _run_once(probe, stock, "")
-            again = _run_once(probe, stock, "", GRADIENT_SCALE)
-        except torch.OutOfMemoryError:
-            raise
-        except _Unfit as error:
+            with _on_every_rank(probe.group, ""):
+                expected = _run_once(probe, stock, "")
+            with _on_every_rank(probe.group, ""):
+                again = _run_once(probe, stock, "", GRADIENT_SCALE)
+        except _Failed as error:
             errors = dict.fromkeys(patched, str(error))
-        except Exception as error:  # Upstream's code raises whatever it likes.
-            errors = dict.fromkeys(patched, f"{STOCK_RAISED}: {describe(error)}")
         for patch, function in ({} if errors else patched).items():
             try:
-                actual = _run_once(probe, function, patch)
-                errors[patch] = _difference(actual, expected, again, probe.precision or probe.inputs[0].dtype)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                errors[patch] = describe(error)
-    # 0 is a pass, 1 a patch's failure, and 2 stock's own.
-    failed = [bool(errors[patch]) + errors[patch].startswith(STOCK_RAISED) for patch in patched]
-    grades = failed
-    if probe.group is not None and probe.group.size() > 1:
-        flags = torch.tensor(failed, dtype=torch.int).to(torch.cuda.current_device())
-        dist.all_reduce(flags, dist.ReduceOp.MAX, group=probe.group)
-        grades = flags.tolist()
-    name, remote = type(probe.module).__name__, ["", "on another rank", f"{STOCK_RAISED} on another rank"]
-    return {
-        patch: support.FAILED_CHECK.found(f"{name}: {errors[patch] if grade == own else remote[grade]}")
-        for patch, own, grade in zip(patched, failed, grades, strict=True)
-        if grade
-    }
+                with _on_every_rank(probe.group, patch):
+                    actual = _run_once(probe, function, patch)
+                    if difference := _difference(actual, expected, again, probe.precision or probe.inputs[0].dtype):
+                        raise _Unfit(difference)
+            except _Failed as error:
+                errors[patch] = str(error)
+    name = type(probe.module).__name__
+    return {patch: support.FAILED_CHECK.found(f"{name}: {error}") for patch, error in errors.items()}
+
+
+@contextlib.contextmanager
+def _on_every_rank(group: dist.ProcessGroup | None, patch: str) -> Iterator[None]:
+    """Raise _Failed on every rank if the enclosed code raises on any. It is a collective, and may enclose another.
+
+    A rank that gave up alone would leave its peers waiting in the collectives that follow.
+    """
+    grade, text = 0, ""
+    try:
+        yield
+    except (torch.OutOfMemoryError, _Failed):
+        raise
+    except _Unfit as error:
+        grade, text = 1, str(error)
+    except Exception as error:  # Upstream's code raises whatever it likes.
+        grade, text = (1, describe(error)) if patch else (2, f"{STOCK_RAISED}: {describe(error)}")
+    if worst := peers.largest(grade, group):
+        remote = "on another rank" if worst == 1 else f"{STOCK_RAISED} on another rank"
+        raise _Failed(text if worst == grade else remote)
 
 
 def is_stocks_error(reason: SkipReason) -> bool:
@@ -139,7 +153,10 @@ def _run_once(probe: Probe, function: Pass, patch: str, scale: float = 1) -> dic
     with hooks.only(patch), _fork_rng(), _attributes_kept(modules), _scratch_main_grads(weights):
         numbers = _numbers_on(probe.module)
         with _attributes_kept([*dispatchers, *managers]), _without_host_draws():
-            found, others = _differentiate(function, leaves, weights, scale)
+            with _on_every_rank(probe.group, patch):
+                outputs = _forward(function, leaves)
+                others = list(_other_leaves(outputs, [*leaves, *weights.values()]))
+            found = _differentiate(outputs, leaves, weights, scale)
         found |= {f"the buffer {name}": each.clone() for name, each in probe.module.named_buffers() if _is_small(each)}
         changed = _numbers_on(probe.module).items() - numbers.items()
         found |= {
@@ -147,7 +164,7 @@ def _run_once(probe: Probe, function: Pass, patch: str, scale: float = 1) -> dic
             for name, x in changed
             if name in numbers
         }
-        del leaves
+        del leaves, outputs
         if _outlive_the_pass(others):
             raise _Unfit(OTHER_TRAINED_TENSOR)
         if not patch and _outlive_the_pass([first_leaf]):
@@ -156,20 +173,25 @@ def _run_once(probe: Probe, function: Pass, patch: str, scale: float = 1) -> dic
 
 
 def _outlive_the_pass(tensors: Sequence[weakref.ref]) -> bool:
-    if any(each() is not None for each in tensors):
-        gc.collect()
+    for pause in PAUSES:
+        if any(each() is not None for each in tensors):
+            time.sleep(pause)
+            gc.collect()
     return any(each() is not None for each in tensors)
 
 
-def _differentiate(
-    function: Pass, leaves: list[Tensor], weights: dict[str, Any], scale: float
-) -> tuple[dict[str, Tensor], list[weakref.ref]]:
-    """Return a pass's outputs and gradients by name, and the other leaves of its graph."""
+def _forward(function: Pass, leaves: list[Tensor]) -> list[Tensor]:
     result = function(*(leaf.clone() for leaf in leaves))
     outputs = [each for each in (result if isinstance(result, tuple) else (result,)) if isinstance(each, Tensor)]
     if len(outputs) == 2 and outputs[1].ndim == 1:  # Megatron returns a bias apart, and a tile adds it at once.
-        outputs = [outputs[0] + outputs[1]]
-    others = list(_other_leaves(outputs, [*leaves, *weights.values()]))
+        return [outputs[0] + outputs[1]]
+    return outputs
+
+
+def _differentiate(
+    outputs: list[Tensor], leaves: list[Tensor], weights: dict[str, Any], scale: float
+) -> dict[str, Tensor]:
+    """Return a pass's outputs and gradients by name."""
     found = {f"output {place}": each.detach() for place, each in enumerate(outputs)}
     outputs = [each for each in outputs if each.requires_grad]
     output_grads = [scale * random_like(each.shape, each) for each in outputs]
@@ -178,7 +200,7 @@ def _differentiate(
         found[f"the gradient of input {place}"] = torch.zeros_like(leaf) if grads[place] is None else grads[place]
     for (name, weight), grad in zip(weights.items(), grads[len(leaves) :], strict=True):
         found[f"the gradient of {name}"] = _gradient_sample(weight, grad)
-    return found, others
+    return found
 
 
 def _numbers_on(root: nn.Module) -> dict[str, float]:

@@ -1,6 +1,9 @@
 """Each patch proves itself once a job: a planted fault is caught, and a right patch's check leaves no trace."""
 
 import importlib
+import itertools
+import random
+import threading
 
 import pytest
 import torch
@@ -168,7 +171,7 @@ def test_a_layer_that_reads_its_mlps_output_keeps_its_tiles_and_gets_that_output
 def _train(is_checked, options):
     """All that two steps of Adam under DDP leave behind, and the modules that were checked."""
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-    from megatron.core.tensor_parallel import random
+    from megatron.core.tensor_parallel.random import _get_all_rng_states
     from megatron.core.transformer.moe import moe_utils
 
     checked, run = [], numeric_check.run
@@ -194,7 +197,7 @@ def _train(is_checked, options):
     left |= dict(model.named_parameters()) | dict(model.named_buffers())
     left |= {f"moment {place}": state["exp_avg_sq"] for place, state in enumerate(optimizer.state.values())}
     left |= {name: each["values"] for name, each in moe_utils.get_moe_layer_wise_logging_tracker().items()}
-    cpu_state, cuda_state, tracked = random._get_all_rng_states()
+    cpu_state, cuda_state, tracked = _get_all_rng_states()
     left |= {"cpu": cpu_state, "cuda": cuda_state, **tracked}
     assert not pinned.pool().most_bytes and not any(
         "check" in text for each in stats.local().notes.values() for text in each
@@ -335,3 +338,63 @@ def _steps_after_an_evaluation():
 
 def test_an_evaluation_adds_nothing_to_the_queue_of_delayed_weight_gradients():
     assert all("delayed weight gradients" in reason for reason in warm.call(_steps_after_an_evaluation, ranks=2))
+
+
+class _Summed(torch.autograd.Function):
+    """Takes a collective in each direction, as a layer under TP does."""
+
+    @staticmethod
+    def forward(ctx, rows):
+        dist.all_reduce(total := rows.clone())
+        return total
+
+    @staticmethod
+    def backward(ctx, grad):
+        return _Summed.forward(ctx, grad)
+
+
+def _when_one_rank_alone(does, in_pass):
+    """Return the check's reasons. Rank 1 does this at the end of one forward pass, of the four that the check makes."""
+    build(**DENSE)
+    module, outside, kept = torch.nn.Linear(4, 4), torch.nn.Parameter(torch.ones(4)), []
+    passes = itertools.count()
+
+    def forward(rows):
+        output = _Summed.apply(module(rows))
+        action = does if (dist.get_rank(), next(passes)) == (1, in_pass) else ""
+        if action in ("keeps its graph", "lends its graph to a thread"):
+            kept.append(output)
+        if action == "lends its graph to a thread":  # gloo's threads drop a collective's tensors after `wait` returns.
+            threading.Timer(0.2, kept.clear).start()
+        if action == "draws":
+            random.random()
+        if action == "raises":
+            raise ValueError("on purpose")
+        return output * outside if action == "trains another weight" else output
+
+    probe = numeric_check.Probe(module, [torch.ones(2, 4)], dist.group.WORLD, float("inf"))
+    found = numeric_check.run(probe, forward, {"mlp_tiles": forward, "recompute": forward})
+    assert _Summed.apply(torch.ones(3)).tolist() == [2, 2, 2]  # The ranks' collectives are still in step.
+    return {patch: reason.detail.removeprefix("Linear: ") for patch, reason in found.items()}
+
+
+@pytest.mark.parametrize(
+    ("does", "in_pass", "own", "others"),
+    [
+        ("keeps its graph", 0, "it keeps a tensor and its graph", "on another rank"),
+        ("draws", 1, "it draws random numbers", "on another rank"),
+        ("trains another weight", 0, "it trains a tensor", "on another rank"),
+        ("raises", 1, "stock cannot run the check: ValueError", "stock cannot run the check on another rank"),
+        ("trains another weight", 2, "it trains a tensor", "on another rank"),
+        ("raises", 2, "ValueError: on purpose", "on another rank"),
+    ],
+)
+def test_a_pass_that_fails_on_one_rank_ends_on_all(does, in_pass, own, others):
+    first, second = warm.call(_when_one_rank_alone, does, in_pass, ranks=2)
+    failing = ["mlp_tiles", "recompute"] if in_pass < 2 else ["mlp_tiles"]  # The first two passes are stock's.
+    assert first == dict.fromkeys(failing, others)
+    assert {patch: text[: len(own)] for patch, text in second.items()} == dict.fromkeys(failing, own)
+
+
+def test_a_graph_that_a_thread_is_about_to_drop_is_no_cause():
+    assert warm.call(_when_one_rank_alone, "lends its graph to a thread", 0, ranks=2) == [{}, {}]
