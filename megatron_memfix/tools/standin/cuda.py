@@ -10,18 +10,16 @@ import collections
 import functools
 import sys
 import types
-import weakref
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any
 
 import torch
 import torch._dynamo
-import torch.distributed as dist
 from torch.jit._builtins import _register_builtin
 from torch.utils._device import _device_constructors
 
-from . import memory, streams
+from . import gloo, memory, streams
 from .edited_source import Finder
 
 FACTORIES = (
@@ -44,9 +42,7 @@ def install(target: str) -> None:
     _replace(torch.cuda.random, _random_functions())
     _replace(torch.cuda.nvtx, {"range_push": lambda message: 0, "range_pop": lambda: 0})
     torch.version.cuda = torch.version.cuda or "13.0"  # Transformer Engine parses it.
-    _accept_split_tensors()
-    _accept_uneven_parts()
-    _accept_second_waits()
+    gloo.install()
     _tune_without_a_driver()
     torch._dynamo.config.disable = True  # compiling for the CPU would take minutes and say nothing about a GPU
 
@@ -198,54 +194,3 @@ def _tune_without_a_driver() -> None:
 
         idle = types.SimpleNamespace(get_benchmarker=lambda: lambda call, quantiles: [0.0] * len(quantiles))
         autotuner.driver = types.SimpleNamespace(active=idle)
-
-
-def _accept_split_tensors() -> None:
-    """Let an all-to-all take its split sizes as tensors, which Megatron converts only when they are on a GPU."""
-    exchange: Any = dist.all_to_all_single
-
-    @functools.wraps(exchange)
-    def all_to_all_single(
-        output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, *args: Any, **kw: Any
-    ) -> Any:
-        sizes = (s.tolist() if isinstance(s, torch.Tensor) else s for s in (output_split_sizes, input_split_sizes))
-        return exchange(output, input, *sizes, *args, **kw)
-
-    dist.all_to_all_single = all_to_all_single
-
-
-def _accept_uneven_parts() -> None:
-    """Let gloo gather and scatter parts of different sizes, as NCCL does for expert tensor parallelism."""
-
-    def all_gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, async_op: bool = False) -> None:
-        assert not async_op
-        parts[dist.get_rank(group)].detach().copy_(own.detach())
-        for rank, part in zip(dist.get_process_group_ranks(group or dist.group.WORLD), parts, strict=True):
-            dist.broadcast(part, rank, group=group)
-
-    def reduce_scatter(own: torch.Tensor, parts: list[torch.Tensor], group: Any = None) -> None:
-        totals = torch.cat(parts)
-        dist.all_reduce(totals, group=group)
-        own.copy_(totals.split([len(part) for part in parts])[dist.get_rank(group)])
-
-    def gather_flat(
-        stock: Any, output_tensor: torch.Tensor, input_tensor: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Gather flattened tensors, since NCCL compares only their sizes and gloo their shapes."""
-        return stock(output_tensor.view(-1), input_tensor.reshape(-1), *args, **kwargs)
-
-    _replace(dist, {"all_gather": all_gather, "reduce_scatter": reduce_scatter})
-    for name in {"all_gather_into_tensor", "all_gather_single"} & vars(dist).keys():
-        setattr(dist, name, functools.partial(gather_flat, getattr(dist, name)))
-
-
-def _accept_second_waits() -> None:
-    """Make a second wait for a transfer return at once, as in NCCL. Transformer Engine's ring would hang on gloo."""
-    wait, finished = dist.Work.wait, weakref.WeakSet[dist.Work]()
-
-    def wait_once(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
-        if work not in finished and wait(work, *args, **kwargs):
-            finished.add(work)
-        return work in finished
-
-    _replace(dist.Work, {"wait": wait_once})

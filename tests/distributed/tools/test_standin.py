@@ -1,5 +1,7 @@
 """The stand-in's kernels under Transformer Engine's own Python, against references that share no code with them."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -127,3 +129,14 @@ def _fp8_error(name):
 @pytest.mark.parametrize("recipe", ["DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling"])
 def test_fp8_gemms_have_the_error_of_three_mantissa_bits(recipe):
     assert all(0.02 < error < 0.06 for error in warm.call(_fp8_error, recipe)[0])
+
+
+def _options_of_a_new_group():
+    group = dist.new_group(timeout=timedelta(seconds=77))
+    dist.all_reduce(total := torch.ones(()), group=group)
+    options = group._get_backend(torch.device("cpu")).options
+    return options._threads, options._timeout.seconds, total.item()
+
+
+def test_a_gloo_group_has_one_thread_since_two_corrupt_the_heap():
+    assert warm.call(_options_of_a_new_group, ranks=2) == [(1, 77, 2)] * 2
