@@ -1,13 +1,13 @@
 """The budget's estimates and decisions, as functions of sizes in bytes. The runtime and the planner both call them."""
 
-import math
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from megatron_memfix.rules import memory, offsets, timing
 from megatron_memfix.rules.cards import H800
+from megatron_memfix.rules.measurements import Measurement
 from megatron_memfix.rules.memory import GIB, MIB, Loss, total
 from megatron_memfix.rules.memory.layer import ExpertTile, LayerMemory, LayerOptions
 from megatron_memfix.rules.memory.shapes import MATRICES, LayerShape, Tiling
@@ -26,19 +26,6 @@ MARGIN = 0.10
 TRAVEL_SHARE = 0.02
 IDLE_SAFETY_FACTOR = 1.25  # It also covers the last layer's backward pass.
 RECOMPUTE_IN_GRAPHS = 2  # A recomputed layer needs room for its graph, and as much again for the gradients.
-# A measurement of the program's own tensors covers micro-batches up to this many times as long.
-LARGEST_GROWTH = 9 / 8
-# The share of a node's memory that activations may pin. The rest is for data loaders, the page cache and an optimizer.
-HOST_SHARE = 0.5
-# The share that may be pinned in all, once weights or optimizer state have no other place.
-HOST_SHARE_WITH_PARKED = 0.9
-# Pinning stops while this share of the host's memory is still available, for a longer batch or a save.
-HOST_RESERVE = 0.05
-# Pinning for cached attention outputs stops at this larger share, since the data loaders may still grow.
-HOST_RESERVE_BESIDE_CACHE = 0.25
-# Host memory is pinned in slabs of up to this size. One may exceed the need by this share of what is pinned already.
-LARGEST_SLAB_BYTES = GIB
-SLAB_GROWTH = 1 / 16
 
 # A rank's tokens are counted in this many blocks, and an MoE tile is a run of blocks.
 TILE_BLOCKS = 256
@@ -67,74 +54,6 @@ TRAINED_GROUP_TOKENS = 2048
 
 # The patches whose work is decided once per micro-batch, for all layers.
 PLANNED_PATCHES = "recompute", "mlp_tiles", "attention_tiles"
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """Bounds on the bytes that a layer needed in one call."""
-
-    tokens: int
-    least: float
-    most: float = math.inf
-    fixed: int = 0  # how much of that may not grow with the tokens
-
-    def merged(self, other: "Measurement") -> "Measurement":
-        """Return the longer call's bounds, or for calls of one length the tighter of each."""
-        if self.tokens != other.tokens:
-            return self if self.tokens > other.tokens else other
-        least = max(self.least, other.least)
-        return replace(self, least=least, most=max(min(self.most, other.most), least))
-
-    def correct(self, estimate: int, tokens: int) -> float:
-        """Return the estimate within these bounds. A longer call's can only rise, since it may hold unseen terms."""
-        scale = tokens / self.tokens
-        if scale > 1:
-            return max(estimate, self.least + max(self.least - self.fixed, 0) * (scale - 1))
-        return min(max(estimate, self.least * scale), self.most * scale if scale else 0)
-
-
-class Counters(NamedTuple):
-    """The allocator's counters at one moment."""
-
-    live: int = 0
-    peak: int = 0  # the high-water mark, which the program may reset
-    ever: int = 0  # the sum of all allocations so far, or 0 if the allocator does not keep it
-
-
-@dataclass(frozen=True)
-class ProgramNeed:
-    """How far code outside the model raises live memory, while a micro-batch waits for its backward pass."""
-
-    tokens: int
-    most: float = 0  # an upper bound
-    floor: float = 0  # the part of it that the program itself has shown, and no later measurement takes back
-
-    def room(self, tokens: int) -> float:
-        """Return the bound for a micro-batch of this length. The need may be fixed, or grow as the length's square."""
-        growth = max(tokens / max(self.tokens, 1), 1)
-        return self.most * growth**2 if growth <= LARGEST_GROWTH else math.inf
-
-    def with_interval(self, start: Counters, end: Counters) -> "ProgramNeed":
-        """Return the need that also covers what the program did between two readings.
-
-        A high-water mark that rose gives the rise exactly. One that stood still may be the loading's or a longer
-        micro-batch's, and is only a bound. One that fell was reset. The sum of the allocations is a second bound.
-        """
-        under_peak = end.peak - start.live if end.peak >= start.peak else math.inf
-        allocated = end.ever - start.ever if end.ever >= start.ever > 0 else math.inf
-        rise = min(under_peak, allocated)
-        is_own = end.peak > start.peak or allocated < under_peak
-        return replace(self, most=max(self.most, rise), floor=max(self.floor, rise if is_own else 0))
-
-    def with_floor(self, need: float) -> "ProgramNeed":
-        return replace(self, most=max(self.most, need), floor=max(self.floor, need))
-
-    def merged(self, later: "ProgramNeed") -> "ProgramNeed":
-        """Return the tighter bound for the longer micro-batch. A much shorter one teaches nothing."""
-        if later.tokens * LARGEST_GROWTH < self.tokens:
-            return self
-        tokens, floor = max(self.tokens, later.tokens), max(self.floor, later.floor)
-        return ProgramNeed(tokens, max(min(self.room(tokens), later.room(tokens)), floor), floor)
 
 
 def _costliest(shape: LayerShape, tokens: int, samples: int = 1, dropped: frozenset[str] = frozenset()) -> LayerMemory:
@@ -234,22 +153,6 @@ def logit_bytes(loss: Loss, element_bytes: int, altered: bool) -> int:
 def usable_bytes(limit_bytes: float, outside_torch_bytes: float) -> float:
     """Return what live tensors may take of a limit, when the CUDA context and NCCL hold `outside_torch_bytes`."""
     return (limit_bytes - outside_torch_bytes) * (1 - MARGIN)
-
-
-def parkable_bytes(node_bytes: float, chosen_gib: float | None) -> float:
-    """Return what all the ranks of a node may pin together. Weights and optimizer state may take all of it."""
-    return HOST_SHARE_WITH_PARKED * node_bytes if chosen_gib is None else chosen_gib * GIB
-
-
-def pinnable_bytes(node_bytes: float, chosen_gib: float | None, parked: float = 0) -> float:
-    """Return what a node's activations may pin, beside its `parked` weights and optimizer state."""
-    left = max(parkable_bytes(node_bytes, chosen_gib) - parked, 0)
-    return min(HOST_SHARE * node_bytes, left) if chosen_gib is None else left
-
-
-def slab_bytes(missing: int, pinned: int, most: float) -> int:
-    """Return the size of the next slab to pin. It is a power of two, since torch rounds pinned allocations to one."""
-    return 1 << int(min(max(missing, pinned * SLAB_GROWTH), most)).bit_length() - 1
 
 
 def layers_at_once(granularity: str | None, method: str | None, layers: int | None) -> int:

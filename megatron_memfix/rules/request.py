@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from megatron_memfix.rules import offsets, policy, streaming, timing
 from megatron_memfix.rules.cards import H800
+from megatron_memfix.rules.measurements import Measurement
 from megatron_memfix.rules.memory.shapes import LayerShape
-from megatron_memfix.rules.policy import Measurement
 from megatron_memfix.rules.streaming import Demand
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from megatron_memfix.rules import policy, settings
+from megatron_memfix.rules import pinning, settings
 from megatron_memfix.rules.memory import GIB
 from megatron_memfix.runtime import host_memory, torch_compat
 from megatron_memfix.runtime.session import session
@@ -36,19 +36,19 @@ def store() -> dist.Store | None:
 
 def parkable_bytes() -> float:
     """Return what the node's weights and optimizer state may take."""
-    return policy.parkable_bytes(host_memory.limit_bytes(), session.settings.host_gib)
+    return pinning.parkable_bytes(host_memory.limit_bytes(), session.settings.host_gib)
 
 
 def node_bytes() -> float:
     """Return what the node's activations may take."""
-    return policy.pinnable_bytes(host_memory.limit_bytes(), session.settings.host_gib, session.state(_Ledger).parked)
+    return pinning.pinnable_bytes(host_memory.limit_bytes(), session.settings.host_gib, session.state(_Ledger).parked)
 
 
 def rank_bytes() -> float:
     return node_bytes() / host_memory.ranks_per_node()
 
 
-def spare_bytes(reserve: float = policy.HOST_RESERVE) -> float:
+def spare_bytes(reserve: float = pinning.HOST_RESERVE) -> float:
     """Return what this rank may pin at this moment, if all the ranks of its node do the same at once."""
     spare = host_memory.available_bytes() - reserve * host_memory.limit_bytes()
     return spare / host_memory.ranks_per_node()

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 import torch
 from torch import Tensor
 
-from megatron_memfix.rules.policy import Counters, ProgramNeed
+from megatron_memfix.rules.measurements import Counters, ProgramNeed
 from megatron_memfix.runtime import torch_compat
 from megatron_memfix.runtime.session import session
 

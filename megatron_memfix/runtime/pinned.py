@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from megatron_memfix.rules import policy
+from megatron_memfix.rules import pinning
 from megatron_memfix.rules.memory import PAGE_BYTES
 from megatron_memfix.runtime import host_ledger, stats, torch_compat
 from megatron_memfix.runtime.host_ledger import HostFull
@@ -29,7 +29,7 @@ class PinnedPool:
     def __init__(self) -> None:
         self.free: list[Tensor] = []
         self.pinned_bytes = self.most_bytes = 0
-        self.largest_slab_bytes = policy.LARGEST_SLAB_BYTES
+        self.largest_slab_bytes = pinning.LARGEST_SLAB_BYTES
         self.refusal: str | None = None
 
     def take(self, size: int) -> list[Tensor]:
@@ -41,7 +41,7 @@ class PinnedPool:
         totals.reach(ON_HOST, self.pinned_bytes - len(self.free) * PAGE_BYTES + totals.latest.sizes[ON_HOST])
         return pages
 
-    def room_bytes(self, reserve: float = policy.HOST_RESERVE) -> float:
+    def room_bytes(self, reserve: float = pinning.HOST_RESERVE) -> float:
         """Return what `take` could give now."""
         if self.refusal:
             return len(self.free) * PAGE_BYTES
@@ -52,7 +52,7 @@ class PinnedPool:
         """Pin what these buffers need, if the host can well afford it. If so, `take` will give all of them."""
         size = sum(map(in_pages, sizes))
         free = len(self.free) * PAGE_BYTES
-        if free < size <= (room := self.room_bytes(policy.HOST_RESERVE_BESIDE_CACHE)):
+        if free < size <= (room := self.room_bytes(pinning.HOST_RESERVE_BESIDE_CACHE)):
             with contextlib.suppress(HostFull):
                 self._pin_until(size // PAGE_BYTES, room - free)
         return size <= len(self.free) * PAGE_BYTES
@@ -78,7 +78,7 @@ class PinnedPool:
         while (missing := free_pages - len(self.free)) > 0:
             if self.refusal is not None:
                 raise HostFull(self.refusal)
-            size = policy.slab_bytes(missing * PAGE_BYTES, self.pinned_bytes, min(room, self.largest_slab_bytes))
+            size = pinning.slab_bytes(missing * PAGE_BYTES, self.pinned_bytes, min(room, self.largest_slab_bytes))
             try:
                 with torch.inference_mode(False):  # Otherwise no copy outside that mode could write to its pages.
                     pages = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).split(PAGE_BYTES)

@@ -31,7 +31,7 @@ from megatron_memfix.patches.moe_tiles import patch as moe_tiles
 from megatron_memfix.patches.scheduler import probe_inputs
 from megatron_memfix.patches.scheduler.eligibility import DISPATCHER_PATCHES
 from megatron_memfix.patches.skip_recompute import patch as skip_recompute
-from megatron_memfix.rules import policy, support
+from megatron_memfix.rules import pinning, policy, support
 from megatron_memfix.rules.conditions import SkipReason
 from megatron_memfix.rules.memory import GIB, MIB
 from megatron_memfix.rules.memory.shapes import WHOLE, Tiling
@@ -210,7 +210,7 @@ class _Checks:
             is_cached = attention_cache.PATCH in patches
             cache = attention_cache.empty_cache(self.layer, FirstPasses()) if is_cached else None
             result = layer_recompute.checkpointed(module, partial(one_pass, cache), hidden)
-            if cache is not None and pinned.pool().room_bytes(policy.HOST_RESERVE_BESIDE_CACHE) > LEAST_GRADIENT_ROOM:
+            if cache is not None and pinned.pool().room_bytes(pinning.HOST_RESERVE_BESIDE_CACHE) > LEAST_GRADIENT_ROOM:
                 offload.evict_all()  # The outputs then come back from the host, as they may in the job.
             return result
 

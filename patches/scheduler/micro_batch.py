@@ -30,8 +30,8 @@ from megatron_memfix.patches.skip_recompute import patch as skip_recompute
 from megatron_memfix.patches.weight_offload import patch as weight_offload
 from megatron_memfix.rules import policy, support
 from megatron_memfix.rules.conditions import SkipReason
+from megatron_memfix.rules.measurements import Measurement
 from megatron_memfix.rules.memory.shapes import WHOLE, LayerShape
-from megatron_memfix.rules.policy import Measurement
 from megatron_memfix.rules.request import MemoryRequest
 from megatron_memfix.runtime import budget, learning, offload, static_memory
 from megatron_memfix.runtime.session import session

@@ -18,9 +18,9 @@ from torch import Tensor
 from megatron_memfix.patches.common.plan import LayerPlan
 from megatron_memfix.patches.common.protocols import Module
 from megatron_memfix.rules import policy
+from megatron_memfix.rules.measurements import Measurement
 from megatron_memfix.rules.memory import MIB, total
 from megatron_memfix.rules.memory.shapes import LayerShape
-from megatron_memfix.rules.policy import Measurement
 from megatron_memfix.runtime import oom
 from megatron_memfix.runtime.session import session
 

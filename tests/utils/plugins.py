@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from megatron_memfix.rules import policy
+from megatron_memfix.rules import measurements, policy
 from megatron_memfix.tools.doctor.hooks import arguments, wrap
 from megatron_memfix.tools.doctor.runs import RUN_FILE
 from megatron_memfix.tools.doctor.worker import TRAINER
@@ -233,7 +233,7 @@ def note_kept_graphs():
 
 def one_length():
     """The tiny samples differ in length, and the first step's measurements now cover them all."""
-    policy.LARGEST_GROWTH = 8
+    measurements.LARGEST_GROWTH = 8
 
 
 def long_third_step():

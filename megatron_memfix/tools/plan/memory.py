@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
-from megatron_memfix.rules import moe_tiles, policy, streaming, support, timing
+from megatron_memfix.rules import moe_tiles, pinning, policy, streaming, support, timing
 from megatron_memfix.rules.cards import H800
 from megatron_memfix.rules.memory import FP32_BYTES, GIB, logit_bytes, loss_kind, soft_cap_bytes
 from megatron_memfix.rules.memory.layer import ExpertTile, LayerMemory, Use, largest
@@ -150,10 +150,12 @@ class Stage:
     def _pinnable(self) -> float:
         """Return what this rank's activations may pin."""
         job = self.job
-        allowed = policy.pinnable_bytes(job.host_gib * GIB, job.settings.host_gib, self.parked.host * job.gpus_per_node)
+        allowed = pinning.pinnable_bytes(
+            job.host_gib * GIB, job.settings.host_gib, self.parked.host * job.gpus_per_node
+        )
         return min(allowed / job.gpus_per_node, self._spare_host())
 
-    def _spare_host(self, reserve: float = policy.HOST_RESERVE) -> float:
+    def _spare_host(self, reserve: float = pinning.HOST_RESERVE) -> float:
         return overhead.spare_host_gib(self.job, self.model, self.host / GIB, self.active, reserve) * GIB
 
     def _movable_inputs(self, size: float) -> float:
@@ -171,7 +173,7 @@ class Stage:
         if not is_step_short and sum(start_up.values()) <= limit - outside:
             return start_up
         units = movable()
-        parkable = policy.parkable_bytes(job.host_gib * GIB, job.settings.host_gib) / job.gpus_per_node
+        parkable = pinning.parkable_bytes(job.host_gib * GIB, job.settings.host_gib) / job.gpus_per_node
         choose = partial(parking.choose, at_once=self.at_once, host=min(parkable, self._spare_host()))
         if is_step_short:
             self.parked = choose(units, demand._replace(least=math.inf) if saving_all else demand, usable - live)
@@ -350,7 +352,7 @@ class Stage:
         staying = max(min(outputs, self._spare_limit - kept.total - each * (not self.graphs)), 0)
         seconds = max(timing.layer_seconds(x.shape, x.tokens, self.job.sample_length).core for x in self.layers)
         if self.checkpoints and each / H800.pcie_bytes <= seconds:
-            self.host_for_speed = min(outputs - staying, self._spare_host(policy.HOST_RESERVE_BESIDE_CACHE))
+            self.host_for_speed = min(outputs - staying, self._spare_host(pinning.HOST_RESERVE_BESIDE_CACHE))
         return staying
 
     @cached_property

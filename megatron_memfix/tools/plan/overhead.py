@@ -6,7 +6,7 @@ The constants are the only fitted part of the model: `benchmarks/plan_accuracy.p
 import math
 from collections.abc import Mapping, Set
 
-from megatron_memfix.rules import policy, settings, support
+from megatron_memfix.rules import pinning, settings, support
 from megatron_memfix.rules.memory import GIB
 from megatron_memfix.tools.job import Job
 from megatron_memfix.tools.plan.architecture import Architecture
@@ -104,7 +104,7 @@ def host_gib(job: Job, model: Architecture, offloaded_gib: float, patches: Set[s
 
 
 def spare_host_gib(
-    job: Job, model: Architecture, optimizer_gib: float, patches: Set[str], reserve: float = policy.HOST_RESERVE
+    job: Job, model: Architecture, optimizer_gib: float, patches: Set[str], reserve: float = pinning.HOST_RESERVE
 ) -> float:
     """Return what one rank finds available to pin, beside its data loaders and an offloaded optimizer."""
     spare = job.host_gib * (1 - reserve) - host_gib(job, model, optimizer_gib, patches)

@@ -16,7 +16,7 @@ import wrapt
 from torch import Tensor
 
 from megatron_memfix.kernels import dispatch
-from megatron_memfix.rules import offsets, policy, timing
+from megatron_memfix.rules import offsets, pinning, timing
 from megatron_memfix.runtime import host_copy, host_ledger, host_memory, pinned
 from megatron_memfix.tools import standin
 from megatron_memfix.tools.job import Job
@@ -116,10 +116,10 @@ def _pin_on(device: FakeDevice) -> None:
 def use_the_jobs_host(spare_bytes: Callable[[float], float]) -> None:
     """Give the budget the job's host memory, and not this machine's. `spare_bytes(reserve)` is what a rank may pin."""
 
-    def spare_host_bytes(reserve: float = policy.HOST_RESERVE) -> float:
+    def spare_host_bytes(reserve: float = pinning.HOST_RESERVE) -> float:
         """Limit only optional pinning. What the job needs is always granted, so that the trace shows how much."""
         taken = pinned.pool().pinned_bytes + host_ledger.most_parked_bytes() / host_memory.ranks_per_node()
-        return math.inf if reserve == policy.HOST_RESERVE else spare_bytes(reserve) - taken
+        return math.inf if reserve == pinning.HOST_RESERVE else spare_bytes(reserve) - taken
 
     host_ledger.spare_bytes = spare_host_bytes
 

@@ -7,9 +7,9 @@ import pytest
 
 from benchmarks.plan_accuracy import EP, FULL, LORA, TP, read_job
 from megatron_memfix.rules import policy
+from megatron_memfix.rules.measurements import Measurement
 from megatron_memfix.rules.memory import GIB
 from megatron_memfix.rules.memory.layer import ExpertTile
-from megatron_memfix.rules.policy import Measurement
 from megatron_memfix.tools.plan import architecture, memory
 from megatron_memfix.tools.plan.layers import planned_layer
 from megatron_memfix.tools.plan.layout import Layout

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from megatron_memfix.rules.policy import Counters, ProgramNeed
+from megatron_memfix.rules.measurements import Counters, ProgramNeed
 
 START = Counters(live=100, peak=500, ever=1000)
 
