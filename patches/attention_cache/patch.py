@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from megatron_memfix.patches.attention_cache.outputs import Output
@@ -17,7 +18,6 @@ from megatron_memfix.patches.common.objects import class_name
 from megatron_memfix.patches.common.plan import LayerPlan
 from megatron_memfix.patches.common.protocols import LanguageModel, Layer
 from megatron_memfix.patches.common.spare import Agreement
-from megatron_memfix.patches.common.structure import State
 from megatron_memfix.patches.integrations import mcore
 from megatron_memfix.patches.integrations.layer_shapes import unknown_part
 from megatron_memfix.rules import support, timing
@@ -33,7 +33,6 @@ INPUTS = "query", "key", "value"
 @dataclass
 class _Recorded:
     output: Output | None = None
-    state: State | None = None
 
 
 def install() -> None:
@@ -56,8 +55,12 @@ def start(
 
 
 def empty_cache(owner: LanguageModel | Layer, passes: FirstPasses) -> Agreement:
-    group = owner.pg_collection.cp if owner.config.context_parallel_size > 1 else None
-    return Agreement(PATCH, group, passes)
+    return Agreement(PATCH, ring_of(owner), passes)
+
+
+def ring_of(owner: LanguageModel | Layer) -> dist.ProcessGroup | None:
+    """Return the ranks that run an attention core together."""
+    return owner.pg_collection.cp if owner.config.context_parallel_size > 1 else None
 
 
 def has_room() -> bool:
@@ -105,17 +108,14 @@ def _call_core(plan: LayerPlan, call: Call[nn.Module]) -> Any:
     recorded, inputs = recompute.record_of(call.instance, _Recorded), [call[name] for name in INPUTS]
     if checkpoint.recomputing:
         output, recorded.output = recorded.output, None
-        # If an adapter has been switched since, stock's recompute would give another output than its first pass.
-        is_stale = recorded.state is not None and not recorded.state.is_current()
-        replayed = None if output is None or is_stale else output.replay(inputs)
-        if replayed is None:
+        if output is None or not plan.all_can(PATCH, output.holds()):
             return call()
         stats.count(PATCH)
-        return replayed
+        return output.replay(inputs)
     if outputs is None or outputs.is_reached or getattr(call.get("attention_bias"), "requires_grad", False):
         return call()
     cached = offload.CachedActivation(PATCH, owns_its_bytes=checkpoint.holds_layers)
-    recorded.output, recorded.state = Output(outputs, cached), plan.state
+    recorded.output = Output(outputs, cached, plan.state)
     if not has_room() or not outputs.is_sound():
         # The output still joins the agreement, since a CP peer may keep its own.
         cached.is_dropped = True

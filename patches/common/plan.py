@@ -1,10 +1,12 @@
 """The plan that the scheduler hands to each patch, for one call of one layer."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
-from megatron_memfix.patches.common import compat, recompute, structure
+from megatron_memfix.patches.common import compat, peers, recompute, structure
 from megatron_memfix.patches.common.first_passes import FirstPasses
 from megatron_memfix.patches.common.protocols import Layer
 from megatron_memfix.patches.common.structure import State
@@ -39,6 +41,7 @@ class LayerPlan(NamedTuple):
     keeps_graph: bool  # The ranks have agreed that this layer joins those.
     first_passes: FirstPasses | None  # what both of them rest on
     usage: Usage  # the micro-batch's account, for the report
+    voters: Mapping[str, dist.ProcessGroup | None]  # by patch, the ranks that must agree again as the layer runs
 
     @property
     def mlp_output_is_unread(self) -> bool:
@@ -61,7 +64,11 @@ class LayerPlan(NamedTuple):
         """
         checkpoint = recompute.current()
         is_reentrant = self.has_graph and not torch.is_grad_enabled() and (checkpoint is None or checkpoint.recomputing)
-        if is_reentrant or structure.saved_tensor_hooks_are_on():
-            compat.check(patch, None, support.SAVED_TENSOR_HOOKS.found())
-            return False
-        return True
+        found = [support.SAVED_TENSOR_HOOKS.found()] if is_reentrant or structure.saved_tensor_hooks_are_on() else []
+        if reasons := peers.agreed(found, self.voters.get(patch)):
+            compat.check(patch, None, *reasons)
+        return not reasons
+
+    def all_can(self, patch: str, can: bool) -> bool:
+        """Return whether this rank and the patch's other voters all can use it. With voters, it is a collective."""
+        return not peers.largest(not can, self.voters.get(patch))

@@ -16,6 +16,7 @@ from megatron_memfix.patches.common import compat
 from megatron_memfix.patches.common.first_passes import FirstPasses
 from megatron_memfix.patches.common.gradient_sums import held_bytes
 from megatron_memfix.patches.common.protocols import Config, Layer
+from megatron_memfix.patches.common.structure import State
 from megatron_memfix.rules import policy
 from megatron_memfix.rules.memory.shapes import LayerShape
 from megatron_memfix.runtime import offload
@@ -46,24 +47,28 @@ class Agreement:
         self._group, self.is_reached = None if group is None or group.size() == 1 else group, False
         self._patch, self._passes = patch, passes
         self._members: list[weakref.ref[offload.CachedActivation] | None] = []
+        self._states: list[State] = []
 
     def is_sound(self) -> bool:
         """Return whether a first pass's result may stand for its recompute. If not, the report gets the reason."""
         return self._passes.doubt is None or compat.check(self._patch, None, self._passes.doubt)
 
-    def add(self, cached: offload.CachedActivation) -> None:
+    def add(self, cached: offload.CachedActivation, state: State | None) -> None:
+        """Add a result, which holds only while its layer is in this state."""
         self._members.append(weakref.ref(cached))
+        self._states += filter(None, [state])
 
     def reach(self) -> None:
         """Drop the results that any rank has dropped. The first call is one collective and one host-device sync.
 
         The first recomputed layer has made its room by then, and backward only frees more, so no later drop is needed.
         """
-        if not self.is_sound():
+        is_due = self._group is not None and not self.is_reached
+        if not self.is_sound() or (is_due and not all(map(State.is_current, self._states))):
             for doubted in filter(None, self._alive()):
                 doubted.is_dropped = True  # The report must not blame a lack of memory.
                 doubted.drop()
-        if self._group is None or self.is_reached:
+        if not is_due:
             return
         self.is_reached, members = True, self._alive()
         held = torch.tensor([each is not None and not each.is_dropped for each in members], dtype=torch.int)

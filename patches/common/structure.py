@@ -103,6 +103,10 @@ class Structure:
         with torch_compat.as_plain_tensors():  # A parked weight must stay on the host.
             return [*map(torch_compat.version, (*self._parameters, *buffers, *others)), *map(id, buffers)]
 
+    def has_gradient_hooks(self) -> bool:
+        with torch_compat.as_plain_tensors():
+            return any(map(torch_compat.is_hooked, self._parameters))
+
     def shares_a_parameter_with(self, other: "Structure") -> bool:
         return not set(map(id, self._parameters)).isdisjoint(map(id, other._parameters))
 
@@ -222,10 +226,13 @@ def has_own_code(module: Any) -> bool:
     return bool(of(module, foreign_code.refresh()).findings) or _has_foreign_hook(torch_compat.hook_tables(None))
 
 
-def has_own_call(module: nn.Module) -> bool:
-    """Return whether the user has hooked this module, or replaced any of its `forward`. Its children do not count."""
+def has_own_call(*modules: nn.Module) -> bool:
+    """Return whether the user has hooked one of these modules, or replaced any of its `forward`. No child counts."""
     foreign_code.refresh()
-    return _has_foreign_hook(torch_compat.hook_tables(module)) or bool(foreign_code.replaced_methods(module, CALL))
+    return any(
+        _has_foreign_hook(torch_compat.hook_tables(each)) or foreign_code.replaced_methods(each, CALL)
+        for each in modules
+    )
 
 
 @dataclass

@@ -6,7 +6,6 @@ leave the model, if the trainer's patch has said that it will take them. Any oth
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -122,14 +121,12 @@ def _run_lazily(patch: str, integration: Integration, call: Call[LanguageModel])
 
 def _caller_skip_reasons(call: Call[LanguageModel], needs_labels: bool) -> Iterator[SkipReason]:
     model, gather = call.instance, call.get("runtime_gather_output")
-    observation = sys.modules.get(f"{mcore.CORE}.tensor_observation")
     is_language = getattr(model.config, "task_type", "causal_lm") == "causal_lm"
     conditions = {
         "no token labels": not is_language or (needs_labels and call.get("labels") is None),
         "gathered output": getattr(model.output_layer, "gather_output", False) if gather is None else gather,
         "inference": call.get("inference_context") or call.get("inference_params"),
         "an output processor": call.get("output_processor"),
-        "a tensor observer": observation and any(map(observation.is_observing_tensor, ("output_logits", "mtp_logits"))),
     }
     yield from (support.NEEDS_LOGITS.found(condition) for condition, shows in conditions.items() if shows)
 

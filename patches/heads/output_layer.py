@@ -4,6 +4,7 @@ The room is made at each call of the output layer, so an MTP head gets its own, 
 """
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -97,6 +98,9 @@ def _users_code(model: Any) -> Iterator[SkipReason]:
         yield from structure.of(model.output_layer, version).outside()
     entries = frozenset({LOSS, "_postprocess" if hasattr(model, "_postprocess") else "forward"})
     yield from map(support.REPLACED_FUNCTION.found, foreign_code.replaced_methods(model, entries))
+    observation = sys.modules.get("megatron.core.tensor_observation")
+    if observation and any(map(observation.is_observing_tensor, ("output_logits", "mtp_logits"))):
+        yield support.NEEDS_LOGITS.found("a tensor observer")
 
 
 def linear_layers(head: Any) -> list[Head]:

@@ -3,18 +3,29 @@
 TP ranks gather each tile, and CP ranks run a ring for each group of heads, so those agree on the tiling. A recomputed
 layer also repeats its all-to-alls, so the ranks that share experts agree on which layers are recomputed.
 All of them agree on which patches are eligible, since one rank alone may have a hook.
+
+That is once a micro-batch. But a user's code may change things later, and on one rank alone. So if any rank has some,
+each patch's *voters*, the ranks that share its collectives, agree again wherever it must look.
 """
 
+from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from megatron_memfix.kernels.host_read import read_on_host
+from megatron_memfix.patches import layer_recompute
+from megatron_memfix.patches.attention_cache import patch as attention_cache
+from megatron_memfix.patches.attention_tiles import patch as attention_tiles
+from megatron_memfix.patches.common import structure
 from megatron_memfix.patches.common.protocols import LanguageModel, MoELayer
-from megatron_memfix.patches.scheduler.eligibility import NAMES
+from megatron_memfix.patches.mlp_tiles import patch as mlp_tiles
+from megatron_memfix.patches.moe_tiles import patch as moe_tiles
+from megatron_memfix.patches.scheduler.eligibility import NAMES, Eligibility, unchecked
+from megatron_memfix.patches.skip_recompute import patch as skip_recompute
 from megatron_memfix.rules.request import MemoryPlan
 
 
@@ -32,6 +43,28 @@ def group_of(model: LanguageModel, moe: MoELayer | None) -> dist.ProcessGroup | 
     return sharing if moe is None else _around(sharing, moe.token_dispatcher.tp_ep_group, model.pg_collection.tp_dp_cp)
 
 
+def voters(model: LanguageModel, moe: MoELayer | None) -> dict[str, dist.ProcessGroup | None]:
+    """Return, by patch, the ranks whose collectives in one layer depend on whether that patch works."""
+    return {
+        **dict.fromkeys((layer_recompute.PATCH, skip_recompute.PATCH, moe_tiles.PATCH), group_of(model, moe)),
+        attention_tiles.PATCH: _tiling_group(model),
+        mlp_tiles.PATCH: getattr(model.pg_collection, "tp", None),
+        attention_cache.PATCH: attention_cache.ring_of(model) if is_possible(model) else None,
+    }
+
+
+def _has_own_code(model: Any, layers: Sequence[Eligibility]) -> bool:
+    """Return whether a user's code runs in or around the layers, or in backward where it could change a recompute."""
+    found = [each.state.structure for each in layers]
+    blocks = [child for name, child in model.named_children() if name in ("decoder", "mtp")]
+    mtp_layers = getattr(getattr(model, "mtp", None), "layers", ())  # Each is a wrapper around a layer.
+    return (
+        any(each.findings for each in found)
+        or structure.has_own_call(model, *blocks, *mtp_layers)
+        or (model.config.recompute_granularity is not None and any(each.has_gradient_hooks() for each in found))
+    )
+
+
 def _tiling_group(model: LanguageModel) -> dist.ProcessGroup | None:
     """Return the TP and CP ranks, which run a layer's tiles together."""
     size = model.config.tensor_model_parallel_size * model.config.context_parallel_size
@@ -44,24 +77,23 @@ class Agreed(NamedTuple):
     patches: list[frozenset[str]]  # for each layer, those that are eligible on every rank
     unchecked: list[frozenset[str]]  # and those that some rank has yet to check
     is_disputed: bool  # Some rank has planned with other patches, so the plan means nothing.
+    needs_voters: bool
 
 
 def agree(
-    model: LanguageModel,
-    group: dist.ProcessGroup | None,
-    plan: MemoryPlan,
-    patches: list[frozenset[str]],
-    unchecked: list[frozenset[str]],
+    model: LanguageModel, group: dist.ProcessGroup | None, plan: MemoryPlan, layers: Sequence[Eligibility]
 ) -> Agreed:
     """Combine the ranks' plans. With peers, it takes one collective and one host-device sync."""
+    patches, checks = [each.patches for each in layers], list(map(unchecked, layers))
     if group is None or group.size() == 1:
-        return Agreed(plan, patches, unchecked, False)
-    own = torch.tensor([plan.recomputed, plan.graphs, *plan.levels, *map(_encode, patches), *map(_encode, unchecked)])
+        return Agreed(plan, patches, checks, is_disputed=False, needs_voters=False)
+    for_all = plan.recomputed, plan.graphs, _has_own_code(model, layers)
+    own = torch.tensor([*for_all, *plan.levels, *map(_encode, patches), *map(_encode, checks)])
     own = own.to(torch.cuda.current_device(), non_blocking=True)
     gathered = own.new_empty(group.size() * len(own))
     dist.all_gather_into_tensor(gathered, own, group=group)
     by_rank = read_on_host(gathered).view(group.size(), -1).numpy()
-    levels, eligible, due = np.split(by_rank[:, 2:], 3, axis=1)
+    levels, eligible, due = np.split(by_rank[:, len(for_all) :], 3, axis=1)
     if is_possible(model):
         levels = levels[_places(_tiling_group(model), group)]
     return Agreed(
@@ -69,6 +101,7 @@ def agree(
         list(map(_decode, np.bitwise_and.reduce(eligible).tolist())),
         list(map(_decode, np.bitwise_or.reduce(due).tolist())),
         is_disputed=bool((eligible != eligible[0]).any()),
+        needs_voters=bool(by_rank[:, 2].any()),
     )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_memfix.patches import checkpoint_offload, integrations, layer_recompute, moe_offload
 from megatron_memfix.patches.attention_cache import patch as attention_cache
-from megatron_memfix.patches.common import compat, hooks, quantisation, recompute, spare, structure
+from megatron_memfix.patches.common import compat, hooks, peers, quantisation, recompute, spare, structure
 from megatron_memfix.patches.common.first_passes import FirstPasses
 from megatron_memfix.patches.common.hooks import Call
 from megatron_memfix.patches.common.objects import override_attr
@@ -48,6 +48,7 @@ class Choice(NamedTuple):
     eligibility: Eligibility | None = None  # on this rank
     keeps_graph: bool = False  # although the job's flags would recompute it
     usage: Usage | None = None
+    voters: Mapping[str, dist.ProcessGroup | None] = {}
 
 
 @dataclass(eq=False)
@@ -164,6 +165,7 @@ def plan_layer(call: Call[Layer]) -> LayerPlan:
         keeps_graph=choice.keeps_graph,
         first_passes=None if batch is None else batch.first_passes,
         usage=choice.usage or Usage(),
+        voters=choice.voters,
     )
 
 
@@ -195,10 +197,9 @@ def _choice_for(batch: MicroBatch | None, layer: Layer, hidden: Tensor) -> Choic
     choice = batch.choices[layer]
     # Gradients that are off outside a known checkpoint show another library's, which would not replay a choice.
     in_foreign_checkpoint = batch.has_backward and not torch.is_grad_enabled() and recompute.current() is None
-    if in_foreign_checkpoint or structure.saved_tensor_hooks_are_on():
-        return _whole(layer, support.SAVED_TENSOR_HOOKS.found())._replace(
-            eligibility=choice.eligibility, usage=choice.usage
-        )
+    found = [support.SAVED_TENSOR_HOOKS.found()] * (in_foreign_checkpoint or structure.saved_tensor_hooks_are_on())
+    if reasons := peers.agreed(found, choice.voters.get(layer_recompute.PATCH)):
+        return _whole(layer, *reasons)._replace(eligibility=choice.eligibility, usage=choice.usage)
     if hidden.shape != batch.hidden_shape:
         # The experts' patches decide in each call, and a peer's recompute repeats all-to-alls that this rank must join.
         kept = choice.patches & {moe_tiles.PATCH, moe_offload.PATCH, layer_recompute.PATCH, SKIPPED_OUTPUT}
@@ -304,9 +305,7 @@ def _choose(
         plan = request.plan(headroom, partial(_movable_bytes, config), room_for_last)
         if not plan.recomputed and not any(plan.levels):
             plan = plan._replace(graphs=_graphs_to_keep(batch, hidden, layers, request, headroom, head_bytes()))
-        agreed = agreement.agree(
-            batch.model, group, plan, [each.patches for each in own], list(map(eligibility.unchecked, own))
-        )
+        agreed = agreement.agree(batch.model, group, plan, own)
         if not agreed.is_disputed:
             break
         for place, patches in enumerate(agreed.patches):
@@ -325,8 +324,9 @@ def _choose(
             unchecked -= {layer_recompute.PATCH}
         if level or not request.is_indexable:
             shape = request.tilings(place)[level]
+        voters = agreement.voters(batch.model, moe_of(layer)) if agreed.needs_voters else {}
         choices[layer] = Choice(
-            shape, own[place].patches, place in recomputed, unchecked, own[place], place in graphs, batch.usage
+            shape, own[place].patches, place in recomputed, unchecked, own[place], place in graphs, batch.usage, voters
         )
     return choices
 

@@ -110,9 +110,8 @@ def start(call: Call[Layer], plan: LayerPlan) -> Callable[[Run], Any] | None:
     recorded, place = recompute.record_of(call.instance, _Recorded), batch.places.pop(call.instance, None)
     recorded.batch = batch
     is_planned = plan.keeps_graph and place is not None and checkpoint.has_backward and not batch.is_reached
-    if is_planned and batch.is_sound() and compat.check(PATCH, None, *compat.unrepeatable(call)):
-        return partial(_keep, call, plan, recorded, place)
-    return None
+    can_keep = is_planned and batch.is_sound() and compat.check(PATCH, None, *compat.unrepeatable(call))
+    return partial(_keep, call, plan, recorded, place) if plan.all_can(PATCH, can_keep) else None
 
 
 def _keep(call: Call[Layer], plan: LayerPlan, recorded: _Recorded, place: int, run: Run) -> Any:
@@ -138,7 +137,7 @@ def take(call: Call[Layer], plan: LayerPlan) -> LayerGraph | None:
     recorded.batch.reach()
     graph = None if recorded.graph is None else recorded.graph.take()
     # An argument that upstream's checkpoint computes would show only now that it needs a gradient, on all ranks alike.
-    if graph is None or not compat.check(PATCH, None, *compat.unrepeatable(call)):
+    if not plan.all_can(PATCH, graph is not None and compat.check(PATCH, None, *compat.unrepeatable(call))):
         return None
     stats.count(PATCH)
     stats.local().totals.mark(plan.usage, PATCH, plan.number)
