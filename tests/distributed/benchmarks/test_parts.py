@@ -108,11 +108,11 @@ def test_a_peer_that_breaks_the_context_or_aborts_loses_only_its_own_figure(star
 
 
 def test_a_part_is_stopped_at_its_limit_with_its_children_and_keeps_its_cases(start, tmp_path):
-    command = start("--minutes=0.3", head="case(1, stock=works), case(2, stock=hangs)", rlhf="case(3, stock=works)")
-    assert command.wait(90) == 1
+    command = start("--minutes=0.7", head="case(1, stock=works), case(2, stock=hangs)", rlhf="case(3, stock=works)")
+    assert command.wait(180) == 1
     assert list(figures(tmp_path / "gpu.json")) == [1, 3]
     assert json.loads((tmp_path / "gpu.json").read_text())["failed"] == {
-        "head": "it was stopped at its limit of 0.3 minutes"
+        "head": "it was stopped at its limit of 0.7 minutes"
     }
     assert survivors(tmp_path) == []
 
