@@ -18,7 +18,7 @@ SWIFT_TESTS := -m "not extended" tests/convergence/test_parity.py tests/distribu
 PLAIN_TESTS := tests/distributed/test_support_options.py tests/distributed/test_plain_program.py tests/distributed/test_tiled_function.py \
 	tests/distributed/test_skipping.py tests/distributed/test_sparse_attention.py tests/distributed/test_minor_hooks.py \
 	tests/distributed/test_users_code.py tests/distributed/test_deepseek_v4.py tests/distributed/test_skip_recompute.py \
-	tests/distributed/test_deepep.py tests/distributed/test_one_rank_alone.py \
+	tests/distributed/test_deepep.py tests/distributed/test_one_rank_alone.py tests/distributed/test_lockstep.py \
 	tests/distributed/test_numeric_check.py::test_a_checked_run_equals_an_unchecked_one_bit_for_bit
 PLAIN_STACKS := stack-core-0.15 stack-core-0.20 stack-core-0.21
 STACK_TESTS ?= $(SWIFT_TESTS) $(PLAIN_TESTS)

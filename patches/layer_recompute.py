@@ -61,12 +61,12 @@ def takes(layer: Layer) -> bool:
     return True
 
 
-def can_run(call: Call[Layer]) -> bool:
+def can_run(call: Call[Layer], plan: LayerPlan) -> bool:
     """Return whether this call of a layer can be recomputed, and has a backward pass to be recomputed for."""
     layer = call.instance
     # A layer with no backward pass keeps no graph anyway, and its router counts tokens only with gradients on.
     has_backward = call["hidden_states"].requires_grad or any(each.requires_grad for each in layer.parameters())
-    return has_backward and compat.check(PATCH, None, *compat.unrepeatable(call))
+    return plan.all_can(PATCH, has_backward and compat.check(PATCH, None, *compat.unrepeatable(call)))
 
 
 def run(call: Call[Layer], plan: LayerPlan, run_layer: Callable[[Call[Layer]], Any]) -> Any:

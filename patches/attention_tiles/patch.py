@@ -95,7 +95,7 @@ def _forward(attention: nn.Module, stock: Callable[..., Any], plan: LayerPlan, *
     if not plan.still_allows(PATCH):
         return stock(*args, **kwargs)
     shape, tiling, join = plan.shape, plan.shape.tiling, gradient_order.as_if_tiled(attention)
-    if not compat.check(PATCH, None, *_call_skip_reasons(attention, args, kwargs)):
+    if not plan.all_can(PATCH, compat.check(PATCH, None, *_call_skip_reasons(attention, args, kwargs))):
         result = stock(*args, **kwargs)
         return (join(result[0]), *result[1:]) if isinstance(result, tuple) else result
     hidden: Tensor = args[0]

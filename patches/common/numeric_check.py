@@ -12,16 +12,18 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron_memfix.patches.common import gradient_order, hooks, peers, quantisation, recompute
 from megatron_memfix.patches.common.gradient_sums import without_hooks
+from megatron_memfix.patches.common.lockstep import Lockstep, PeerGaveUp
 from megatron_memfix.patches.common.objects import override_attr
+from megatron_memfix.patches.common.peers import Peers
 from megatron_memfix.rules import support
 from megatron_memfix.rules.conditions import SkipReason
 from megatron_memfix.runtime import learning, offload, oom, pinned, stats, torch_compat
@@ -55,7 +57,7 @@ class Probe(NamedTuple):
 
     module: nn.Module
     inputs: Sequence[Tensor]
-    group: dist.ProcessGroup | None  # the ranks that share the module's collectives, and so its verdict
+    group: Peers  # the ranks that share the module's collectives, and so its verdict
     gradient_bytes: float  # The largest trained weights count as frozen, until the others' gradients fit in this.
     precision: torch.dtype | None = None  # that of the coarsest rounding inside, if it is not the inputs'
 
@@ -89,17 +91,18 @@ def run(probe: Probe, stock: Pass, patched: Mapping[str, Pass]) -> dict[str, Ski
     In a patch's pass only that patch is on, and in stock's none is.
     """
     errors: dict[str, str] = {}
+    on_every_rank = partial(_on_every_rank, probe.group, Lockstep(probe.group))
     with _without_trace(probe):
         try:
-            with _on_every_rank(probe.group, ""):
+            with on_every_rank(""):
                 expected = _run_once(probe, stock, "")
-            with _on_every_rank(probe.group, ""):
+            with on_every_rank(""):
                 again = _run_once(probe, stock, "", GRADIENT_SCALE)
         except _Failed as error:
             errors = dict.fromkeys(patched, str(error))
         for patch, function in ({} if errors else patched).items():
             try:
-                with _on_every_rank(probe.group, patch):
+                with on_every_rank(patch):
                     actual = _run_once(probe, function, patch)
                     if difference := _difference(actual, expected, again, probe.precision or probe.inputs[0].dtype):
                         raise _Unfit(difference)
@@ -110,16 +113,16 @@ def run(probe: Probe, stock: Pass, patched: Mapping[str, Pass]) -> dict[str, Ski
 
 
 @contextlib.contextmanager
-def _on_every_rank(group: dist.ProcessGroup | None, patch: str) -> Iterator[None]:
-    """Raise _Failed on every rank if the enclosed code raises on any. It is a collective, and may enclose another.
-
-    A rank that gave up alone would leave its peers waiting in the collectives that follow.
-    """
+def _on_every_rank(group: Peers, lockstep: Lockstep, patch: str) -> Iterator[None]:
+    """Raise _Failed on every rank if the enclosed code raises on any. It is a collective."""
     grade, text = 0, ""
     try:
-        yield
-    except (torch.OutOfMemoryError, _Failed):
+        with lockstep.one_pass():
+            yield
+    except torch.OutOfMemoryError:
         raise
+    except PeerGaveUp:  # The rank that gave up first has the cause.
+        pass
     except _Unfit as error:
         grade, text = 1, str(error)
     except Exception as error:  # Upstream's code raises whatever it likes.
@@ -127,11 +130,6 @@ def _on_every_rank(group: dist.ProcessGroup | None, patch: str) -> Iterator[None
     if worst := peers.largest(grade, group):
         remote = "on another rank" if worst == 1 else f"{STOCK_RAISED} on another rank"
         raise _Failed(text if worst == grade else remote)
-
-
-def is_stocks_error(reason: SkipReason) -> bool:
-    """Return whether a check failed because stock's own pass raised. All ranks of its group get the same answer."""
-    return STOCK_RAISED in reason.detail
 
 
 def random_like(shape: Sequence[int], like: Tensor, seed: int = 0) -> Tensor:
@@ -153,9 +151,8 @@ def _run_once(probe: Probe, function: Pass, patch: str, scale: float = 1) -> dic
     with hooks.only(patch), _fork_rng(), _attributes_kept(modules), _scratch_main_grads(weights):
         numbers = _numbers_on(probe.module)
         with _attributes_kept([*dispatchers, *managers]), _without_host_draws():
-            with _on_every_rank(probe.group, patch):
-                outputs = _forward(function, leaves)
-                others = list(_other_leaves(outputs, [*leaves, *weights.values()]))
+            outputs = _forward(function, leaves)
+            others = list(_other_leaves(outputs, [*leaves, *weights.values()]))
             found = _differentiate(outputs, leaves, weights, scale)
         found |= {f"the buffer {name}": each.clone() for name, each in probe.module.named_buffers() if _is_small(each)}
         changed = _numbers_on(probe.module).items() - numbers.items()

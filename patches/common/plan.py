@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from megatron_memfix.patches.common import compat, peers, recompute, structure
 from megatron_memfix.patches.common.first_passes import FirstPasses
+from megatron_memfix.patches.common.peers import Peers
 from megatron_memfix.patches.common.protocols import Layer
 from megatron_memfix.patches.common.structure import State
 from megatron_memfix.rules import support
+from megatron_memfix.rules.conditions import SkipReason
 from megatron_memfix.rules.memory.shapes import LayerShape
 from megatron_memfix.runtime.usage import Usage
 
@@ -41,7 +42,7 @@ class LayerPlan(NamedTuple):
     keeps_graph: bool  # The ranks have agreed that this layer joins those.
     first_passes: FirstPasses | None  # what both of them rest on
     usage: Usage  # the micro-batch's account, for the report
-    voters: Mapping[str, dist.ProcessGroup | None]  # by patch, the ranks that must agree again as the layer runs
+    voters: Mapping[str, Peers]  # by patch, the ranks that must agree again as the layer runs
 
     @property
     def mlp_output_is_unread(self) -> bool:
@@ -64,11 +65,16 @@ class LayerPlan(NamedTuple):
         """
         checkpoint = recompute.current()
         is_reentrant = self.has_graph and not torch.is_grad_enabled() and (checkpoint is None or checkpoint.recomputing)
-        found = [support.SAVED_TENSOR_HOOKS.found()] if is_reentrant or structure.saved_tensor_hooks_are_on() else []
-        if reasons := peers.agreed(found, self.voters.get(patch)):
+        if reasons := foreign_saving(is_reentrant, self.voters.get(patch)):
             compat.check(patch, None, *reasons)
         return not reasons
 
     def all_can(self, patch: str, can: bool) -> bool:
         """Return whether this rank and the patch's other voters all can use it. With voters, it is a collective."""
         return not peers.largest(not can, self.voters.get(patch))
+
+
+def foreign_saving(in_foreign_checkpoint: bool, voters: Peers) -> list[SkipReason]:
+    """Return a reason if, on any of these ranks, other code decides what autograd saves here. It is a collective."""
+    is_foreign = in_foreign_checkpoint or structure.saved_tensor_hooks_are_on()
+    return peers.agreed([support.SAVED_TENSOR_HOOKS.found()] if is_foreign else [], voters)

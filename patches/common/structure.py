@@ -226,13 +226,12 @@ def has_own_code(module: Any) -> bool:
     return bool(of(module, foreign_code.refresh()).findings) or _has_foreign_hook(torch_compat.hook_tables(None))
 
 
-def has_own_call(*modules: nn.Module) -> bool:
-    """Return whether the user has hooked one of these modules, or replaced any of its `forward`. No child counts."""
-    foreign_code.refresh()
-    return any(
-        _has_foreign_hook(torch_compat.hook_tables(each)) or foreign_code.replaced_methods(each, CALL)
-        for each in modules
-    )
+def has_own_call(module: nn.Module) -> bool:
+    """Return whether the user has hooked this module, or replaced any of its `forward`. No child counts.
+
+    Classes and modules count as they were at the last `foreign_code.refresh`.
+    """
+    return _has_foreign_hook(torch_compat.hook_tables(module)) or bool(foreign_code.replaced_methods(module, CALL))
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_memfix.kernels.labelled_rows import IGNORE_INDEX
 from megatron_memfix.patches import integrations
-from megatron_memfix.patches.common import compat, hooks, peers, structure
+from megatron_memfix.patches.common import compat, foreign_code, hooks, peers, structure
 from megatron_memfix.patches.common.hooks import Call, Site
 from megatron_memfix.patches.common.objects import class_name, override_attrs
 from megatron_memfix.patches.common.protocols import LanguageModel
@@ -45,6 +45,7 @@ def hide_rows(model: LanguageModel, labels_BS: Tensor, mask_BS: Tensor | None) -
     step = session.state(_Step)
     if step.model is None:
         return labels_BS
+    foreign_code.refresh()
     has_mask = mask_BS is not None and mask_BS.shape == labels_BS.shape
     reader = _reader_among(step.model, model) if step.is_trainers_own and has_mask else "the forward step"
     # The TP ranks must cut the same chunks, and one alone may have a hook.

@@ -16,6 +16,7 @@ from megatron_memfix.kernels.transform import IDENTITY, Transform
 from megatron_memfix.patches.common import compat, foreign_code, logit_transforms, peers, structure
 from megatron_memfix.patches.common.objects import override_attr
 from megatron_memfix.patches.common.protocols import Head, LanguageModel
+from megatron_memfix.patches.integrations import mcore
 from megatron_memfix.rules import policy, support
 from megatron_memfix.rules.conditions import SkipReason
 from megatron_memfix.rules.memory import loss_kind, total
@@ -98,7 +99,7 @@ def _users_code(model: Any) -> Iterator[SkipReason]:
         yield from structure.of(model.output_layer, version).outside()
     entries = frozenset({LOSS, "_postprocess" if hasattr(model, "_postprocess") else "forward"})
     yield from map(support.REPLACED_FUNCTION.found, foreign_code.replaced_methods(model, entries))
-    observation = sys.modules.get("megatron.core.tensor_observation")
+    observation = sys.modules.get(f"{mcore.CORE}.tensor_observation")
     if observation and any(map(observation.is_observing_tensor, ("output_logits", "mtp_logits"))):
         yield support.NEEDS_LOGITS.found("a tensor observer")
 

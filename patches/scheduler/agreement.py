@@ -13,14 +13,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import torch.distributed as dist
 
-from megatron_memfix.kernels.host_read import read_on_host
 from megatron_memfix.patches import layer_recompute
 from megatron_memfix.patches.attention_cache import patch as attention_cache
 from megatron_memfix.patches.attention_tiles import patch as attention_tiles
-from megatron_memfix.patches.common import structure
+from megatron_memfix.patches.common import peers, structure
+from megatron_memfix.patches.common.peers import Peers
 from megatron_memfix.patches.common.protocols import LanguageModel, MoELayer
 from megatron_memfix.patches.mlp_tiles import patch as mlp_tiles
 from megatron_memfix.patches.moe_tiles import patch as moe_tiles
@@ -35,7 +34,7 @@ def is_possible(model: LanguageModel) -> bool:
     return has_stage and _tiling_group(model) is not None
 
 
-def group_of(model: LanguageModel, moe: MoELayer | None) -> dist.ProcessGroup | None:
+def peers_of(model: LanguageModel, moe: MoELayer | None) -> Peers:
     """Return the ranks that share any collective of a stage's layers. `moe` is any of its MoE modules."""
     if not is_possible(model):  # Only the experts' patches work then.
         return None if moe is None else moe.token_dispatcher.ep_group
@@ -43,24 +42,24 @@ def group_of(model: LanguageModel, moe: MoELayer | None) -> dist.ProcessGroup | 
     return sharing if moe is None else _around(sharing, moe.token_dispatcher.tp_ep_group, model.pg_collection.tp_dp_cp)
 
 
-def voters(model: LanguageModel, moe: MoELayer | None) -> dict[str, dist.ProcessGroup | None]:
+def voters(model: LanguageModel, moe: MoELayer | None) -> dict[str, Peers]:
     """Return, by patch, the ranks whose collectives in one layer depend on whether that patch works."""
     return {
-        **dict.fromkeys((layer_recompute.PATCH, skip_recompute.PATCH, moe_tiles.PATCH), group_of(model, moe)),
+        **dict.fromkeys((layer_recompute.PATCH, skip_recompute.PATCH, moe_tiles.PATCH), peers_of(model, moe)),
         attention_tiles.PATCH: _tiling_group(model),
         mlp_tiles.PATCH: getattr(model.pg_collection, "tp", None),
         attention_cache.PATCH: attention_cache.ring_of(model) if is_possible(model) else None,
     }
 
 
-def _has_own_code(model: Any, layers: Sequence[Eligibility]) -> bool:
+def sees_users_code(model: Any, layers: Sequence[Eligibility]) -> bool:
     """Return whether a user's code runs in or around the layers, or in backward where it could change a recompute."""
     found = [each.state.structure for each in layers]
     blocks = [child for name, child in model.named_children() if name in ("decoder", "mtp")]
     mtp_layers = getattr(getattr(model, "mtp", None), "layers", ())  # Each is a wrapper around a layer.
     return (
         any(each.findings for each in found)
-        or structure.has_own_call(model, *blocks, *mtp_layers)
+        or any(map(structure.has_own_call, (model, *blocks, *mtp_layers)))
         or (model.config.recompute_granularity is not None and any(each.has_gradient_hooks() for each in found))
     )
 
@@ -81,21 +80,17 @@ class Agreed(NamedTuple):
 
 
 def agree(
-    model: LanguageModel, group: dist.ProcessGroup | None, plan: MemoryPlan, layers: Sequence[Eligibility]
+    model: LanguageModel, group: Peers, plan: MemoryPlan, layers: Sequence[Eligibility], needs_voters: bool
 ) -> Agreed:
     """Combine the ranks' plans. With peers, it takes one collective and one host-device sync."""
     patches, checks = [each.patches for each in layers], list(map(unchecked, layers))
-    if group is None or group.size() == 1:
+    if group is None or not peers.groups_of(group):
         return Agreed(plan, patches, checks, is_disputed=False, needs_voters=False)
-    for_all = plan.recomputed, plan.graphs, _has_own_code(model, layers)
-    own = torch.tensor([*for_all, *plan.levels, *map(_encode, patches), *map(_encode, checks)])
-    own = own.to(torch.cuda.current_device(), non_blocking=True)
-    gathered = own.new_empty(group.size() * len(own))
-    dist.all_gather_into_tensor(gathered, own, group=group)
-    by_rank = read_on_host(gathered).view(group.size(), -1).numpy()
+    for_all = plan.recomputed, plan.graphs, needs_voters
+    by_rank = peers.gathered([*for_all, *plan.levels, *map(_encode, patches), *map(_encode, checks)], group)
     levels, eligible, due = np.split(by_rank[:, len(for_all) :], 3, axis=1)
     if is_possible(model):
-        levels = levels[_places(_tiling_group(model), group)]
+        levels = levels[_places(_tiling_group(model), peers.enclosing(group))]
     return Agreed(
         MemoryPlan(int(by_rank[:, 0].max()), levels.max(0).tolist(), int(by_rank[:, 1].min())),
         list(map(_decode, np.bitwise_and.reduce(eligible).tolist())),
@@ -116,11 +111,11 @@ def _decode(bits: int) -> frozenset[str]:
 
 
 @cache
-def _around(first: dist.ProcessGroup, second: dist.ProcessGroup, stage: dist.ProcessGroup) -> dist.ProcessGroup:
-    """Return the larger of the two groups where they nest on every rank, or else this pipeline stage's ranks."""
+def _around(first: dist.ProcessGroup, second: dist.ProcessGroup, stage: dist.ProcessGroup) -> Peers:
+    """Return the larger of the two groups where they nest on every rank, or else the ranks that they link."""
     inner, outer = sorted((first, second), key=lambda group: group.size())
     is_inside = set(dist.get_process_group_ranks(inner)) <= set(dist.get_process_group_ranks(outer))
-    return outer if is_inside and outer.size() % inner.size() == 0 else stage
+    return outer if is_inside and outer.size() % inner.size() == 0 else peers.Chain(outer, inner, stage)
 
 
 @cache

@@ -51,7 +51,7 @@ def run_layer(call: Call[Layer]) -> Any:
         micro_batch.note_checks(layer, hidden, failures)
         plan = micro_batch.plan_layer(call)
 
-    if plan.recomputed and layer_recompute.can_run(call):
+    if plan.recomputed and layer_recompute.can_run(call, plan):
         # Each of its two passes comes back to this function, inside a checkpoint, and makes its own room.
         return layer_recompute.run(call, plan, run_layer)
 

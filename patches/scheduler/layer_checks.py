@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron_memfix.patches import dispatcher_leak, layer_recompute, moe_offload, unpermute
@@ -24,6 +23,7 @@ from megatron_memfix.patches.common.first_passes import FirstPasses
 from megatron_memfix.patches.common.hooks import Call
 from megatron_memfix.patches.common.numeric_check import Pass, Probe
 from megatron_memfix.patches.common.objects import override_attr
+from megatron_memfix.patches.common.peers import Peers
 from megatron_memfix.patches.common.plan import SKIPPED_OUTPUT, LayerPlan
 from megatron_memfix.patches.integrations.layer_shapes import moe_of, unknown_part
 from megatron_memfix.patches.mlp_tiles import patch as mlp_tiles
@@ -46,7 +46,7 @@ GRADIENT_ROOM_IN_INPUTS, LEAST_GRADIENT_ROOM, MOST_GRADIENT_ROOM = 4, 64 * MIB, 
 Apply = Callable[[LayerPlan], AbstractContextManager[None]]
 
 
-def run(call: Call[Any], plan: LayerPlan, group: dist.ProcessGroup | None, apply: Apply) -> dict[str, SkipReason]:
+def run(call: Call[Any], plan: LayerPlan, group: Peers, apply: Apply) -> dict[str, SkipReason]:
     """Check the plan's unchecked patches with the ranks of `group`, and return the reasons of those that fail."""
     config = call.instance.config
     failures: dict[str, SkipReason] = {}
@@ -71,10 +71,9 @@ def run(call: Call[Any], plan: LayerPlan, group: dist.ProcessGroup | None, apply
 class _Checks:
     """Each check takes the patches that are due and those that still stand, and returns its failures."""
 
-    def __init__(self, call: Call[Any], plan: LayerPlan, group: dist.ProcessGroup | None, apply: Apply) -> None:
+    def __init__(self, call: Call[Any], plan: LayerPlan, group: Peers, apply: Apply) -> None:
         real = call["hidden_states"]
         self.layer, self.group, self.apply = call.instance, group, apply
-        self.cannot_run: SkipReason | None = None
         self.is_positional = bool(call.args)
         with torch.inference_mode(False):
             self.hidden, self.arguments = probe_inputs.like(call, plan.shape)
@@ -164,8 +163,6 @@ class _Checks:
             skip_recompute.PATCH: skip_recompute.checked_pass(self.layer, forward),
             SKIPPED_OUTPUT: self._recomputed(self.layer, forward, {SKIPPED_OUTPUT, *tiled}, Tiling(TILES)),
         }
-        if self.cannot_run is not None:  # A rank that raised in attention would leave its EP peers in an all-to-all.
-            return dict.fromkeys(due & passes.keys(), self.cannot_run)
         moe, may_keep = moe_of(self.layer), skip_recompute.PATCH in due
         with contextlib.nullcontext() if moe is None else _fixed_routing(moe):
             failures = self._compare(self.layer, forward, passes, due | {layer_recompute.PATCH} if may_keep else due)
@@ -183,9 +180,7 @@ class _Checks:
         if module is not self.layer and self.layer.config.fp32_residual_connection:  # Its norms hand on 16 bits.
             hidden = hidden.to(self.layer.config.params_dtype)
         with override_attr(session, "settings", replace(session.settings, chunk_tokens=self.chunk_tokens)):
-            failures = numeric_check.run(Probe(module, [hidden], self.group, self.gradient_bytes), stock, chosen)
-        self.cannot_run = self.cannot_run or next(filter(numeric_check.is_stocks_error, failures.values()), None)
-        return failures
+            return numeric_check.run(Probe(module, [hidden], self.group, self.gradient_bytes), stock, chosen)
 
     def _patched(self, forward: Pass, patches: set[str], tiling: Tiling = WHOLE, **fields: Any) -> Pass:
         plan = self.plan._replace(shape=replace(self.plan.shape, tiling=tiling), patches=frozenset(patches), **fields)

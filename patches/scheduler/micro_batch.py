@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatron_memfix.patches import checkpoint_offload, integrations, layer_recompute, moe_offload
@@ -18,7 +17,8 @@ from megatron_memfix.patches.common import compat, hooks, peers, quantisation, r
 from megatron_memfix.patches.common.first_passes import FirstPasses
 from megatron_memfix.patches.common.hooks import Call
 from megatron_memfix.patches.common.objects import override_attr
-from megatron_memfix.patches.common.plan import SKIPPED_OUTPUT, LayerPlan
+from megatron_memfix.patches.common.peers import Peers
+from megatron_memfix.patches.common.plan import SKIPPED_OUTPUT, LayerPlan, foreign_saving
 from megatron_memfix.patches.common.protocols import Config, LanguageModel, Layer, MoELayer
 from megatron_memfix.patches.heads import output_layer
 from megatron_memfix.patches.integrations import mcore
@@ -48,7 +48,7 @@ class Choice(NamedTuple):
     eligibility: Eligibility | None = None  # on this rank
     keeps_graph: bool = False  # although the job's flags would recompute it
     usage: Usage | None = None
-    voters: Mapping[str, dist.ProcessGroup | None] = {}
+    voters: Mapping[str, Peers] = {}
 
 
 @dataclass(eq=False)
@@ -92,11 +92,11 @@ def running() -> MicroBatch | None:
     return session.state(_State).running
 
 
-def check_group(layer: Layer) -> dist.ProcessGroup | None:
+def check_group(layer: Layer) -> Peers:
     """Return the ranks that check this layer together. A rank may skip a dense layer that its EP peers run."""
     batch = running()
     assert batch is not None
-    return agreement.group_of(batch.model, _first_moe(_checked_with(layer)))
+    return agreement.peers_of(batch.model, _first_moe(_checked_with(layer)))
 
 
 def _checked_with(layer: Layer) -> list[Layer]:
@@ -197,8 +197,7 @@ def _choice_for(batch: MicroBatch | None, layer: Layer, hidden: Tensor) -> Choic
     choice = batch.choices[layer]
     # Gradients that are off outside a known checkpoint show another library's, which would not replay a choice.
     in_foreign_checkpoint = batch.has_backward and not torch.is_grad_enabled() and recompute.current() is None
-    found = [support.SAVED_TENSOR_HOOKS.found()] * (in_foreign_checkpoint or structure.saved_tensor_hooks_are_on())
-    if reasons := peers.agreed(found, choice.voters.get(layer_recompute.PATCH)):
+    if reasons := foreign_saving(in_foreign_checkpoint, choice.voters.get(layer_recompute.PATCH)):
         return _whole(layer, *reasons)._replace(eligibility=choice.eligibility, usage=choice.usage)
     if hidden.shape != batch.hidden_shape:
         # The experts' patches decide in each call, and a peer's recompute repeats all-to-alls that this rank must join.
@@ -232,7 +231,8 @@ def _needs(
 
 def _plan_micro_batch(batch: MicroBatch, hidden: Tensor) -> None:
     head_bytes = cache(partial(output_layer.expected_room, batch.model, hidden, batch.has_labels))
-    group = agreement.group_of(batch.model, _first_moe(mcore.layers_of(batch.model)))
+    # Every rank of the stage gets here, so one collective of that group can stand for a chain of them.
+    group = peers.enclosing(agreement.peers_of(batch.model, _first_moe(mcore.layers_of(batch.model))))
     batch.hidden_shape, batch.choices = hidden.shape, _choose(batch, hidden, head_bytes, group)
     if not batch.has_backward:
         return
@@ -278,9 +278,7 @@ def _graphs_to_keep(
     return request.graphs_within(room, lambda place: skip_recompute.growth(layers[place]))
 
 
-def _choose(
-    batch: MicroBatch, hidden: Tensor, head_bytes: Callable[[], float], group: dist.ProcessGroup | None
-) -> dict[Layer, Choice]:
+def _choose(batch: MicroBatch, hidden: Tensor, head_bytes: Callable[[], float], group: Peers) -> dict[Layer, Choice]:
     """Work out what this rank needs, and take the most that any rank of the group needs."""
     layers, config = mcore.layers_of(batch.model), batch.model.config
     if not agreement.is_possible(batch.model):
@@ -300,12 +298,13 @@ def _choose(
     room_for_last = budget.card_headroom() if keeps_last else 0
     headroom = budget.headroom() + offload.leaving_bytes() + offload.cached_bytes() - _coming_weight_copies(batch)
 
+    sees_users_code = bool(peers.groups_of(group)) and agreement.sees_users_code(batch.model, own)
     # If the ranks differ in what is eligible, each plans a second time with what all of them can do.
     while True:
         plan = request.plan(headroom, partial(_movable_bytes, config), room_for_last)
         if not plan.recomputed and not any(plan.levels):
             plan = plan._replace(graphs=_graphs_to_keep(batch, hidden, layers, request, headroom, head_bytes()))
-        agreed = agreement.agree(batch.model, group, plan, own)
+        agreed = agreement.agree(batch.model, group, plan, own, sees_users_code)
         if not agreed.is_disputed:
             break
         for place, patches in enumerate(agreed.patches):

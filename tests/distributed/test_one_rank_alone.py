@@ -54,6 +54,16 @@ def profiles_around_a_layer(model):
     model.decoder.forward = forward
 
 
+def trains_a_later_layers_angles(model):
+    def forward(hidden_states, rotary_pos_emb, **_):
+        for place, layer in enumerate(model.decoder.layers):
+            angles = rotary_pos_emb.detach().requires_grad_((place, dist.get_rank()) == (2, 0))
+            hidden_states, _ = layer(hidden_states=hidden_states, attention_mask=None, rotary_pos_emb=angles)
+        return hidden_states
+
+    model.decoder.forward = forward
+
+
 def hooks_a_checkpoints_first_layer(model):
     if dist.get_rank() == 0:
         model.decoder.layers[2].register_forward_hook(lambda *_: None)
@@ -105,10 +115,15 @@ def _build(options):
 
 
 def _step(model, before_backward):
-    ids = torch.arange(48)[None] * 5 % 64
+    """Data-parallel ranks, which under EP share their experts, differ in their tokens and in how many they have."""
+    from megatron.core import parallel_state
+
+    replica = parallel_state.get_data_parallel_rank()
+    positions = torch.arange(48 + 14 * replica)[None]
+    ids = positions * (5 + 2 * replica) % 64
     model.train().zero_grad()
     stats.local().calls.clear()
-    loss = model(ids, torch.arange(48)[None], None, labels=(ids + 1) % 64).mean()
+    loss = model(ids, positions, None, labels=(ids + 1) % 64).mean()
     if before_backward:
         before_backward()
     loss.backward()
@@ -134,6 +149,9 @@ def _compared(program, options, settings, patch):
         (profiles_inside_a_layer, TP, FORCED, "attention_tiles", 3),
         (profiles_around_a_layer, EP, FORCED, "moe_tiles", 3),
         (profiles_around_a_layer, TP, FORCED, "mlp_tiles", 3),
+        (nothing, EP, FORCED, "recompute", 3),  # The last layer keeps its graph.
+        (trains_a_later_layers_angles, EP, FORCED, "recompute", 2),
+        (trains_a_later_layers_angles, TP, FORCED, "attention_tiles", 3),
         (hooks_a_checkpoints_first_layer, CP | FULL_RECOMPUTE | {"recompute_num_layers": 2}, {}, GRAPHS, 0),
         (writes_a_weight_in_backward, EP | FULL_RECOMPUTE, {}, GRAPHS, 3),
         (writes_a_weight_in_backward, CP | FULL_RECOMPUTE, FORCED, CACHE, 3),
@@ -164,7 +182,7 @@ def _votes_in_a_step(program):
     program(model)
     for _ in range(2):
         _step(model, None)
-    peers.largest = lambda number, group: votes.append(group is not None and group.size() > 1) or largest(number, group)
+    peers.largest = lambda number, group: votes.append(bool(peers.groups_of(group))) or largest(number, group)
     _step(model, None)
     return sum(votes)
 

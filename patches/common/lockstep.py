@@ -1,0 +1,120 @@
+"""Lets a rank give up anywhere in a numeric check's pass, without leaving its peers inside a collective.
+
+A collective cannot be taken back once it is launched. So before each one its ranks *meet* in torch.distributed's store,
+and launch it only if all of them have come. A meeting uses no communicator, so it cannot disturb NCCL's order.
+"""
+
+import contextlib
+import functools
+import itertools
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_memfix.patches.common import peers
+from megatron_memfix.patches.common.peers import Peers
+from megatron_memfix.runtime import torch_compat
+from megatron_memfix.runtime.torch_compat import Need
+
+# What every rank of a group calls at once, by module and class. A release may lack any of these names. A send or a
+# receive involves only some ranks of its group, so those are met in the functions that make a whole exchange.
+COLLECTIVES = {
+    ("torch.distributed", "ProcessGroup"): (
+        *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "gather", "gather_single", "scatter"),
+        *("allgather", "allgather_coalesced", "allgather_into_tensor_coalesced", "_allgather_base"),
+        *("all_gather_single", "all_gather_single_coalesced", "alltoall", "alltoall_base", "all_to_all_single"),
+        *("reduce_scatter", "reduce_scatter_tensor_coalesced", "_reduce_scatter_base"),
+        *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    ),
+    ("transformer_engine.pytorch.attention.dot_product_attention.context_parallel", ""): (
+        "flash_attn_p2p_communicate",
+    ),
+    ("megatron.core.transformer.experimental_attention_variant.csa_utils.cp_utils", "_LeftBoundaryExchange"): (
+        "forward",
+        "backward",
+    ),
+    ("deep_ep", "Buffer"): ("dispatch", "combine"),
+}
+GAVE_UP, GO, STOP = "gave up", "go", "stop"
+# A waiting rank sleeps for this share of the time that it has waited, so that a slow peer does not flood the store.
+PAUSE_SHARE, LONGEST_PAUSE_SECONDS = 1 / 8, 0.1
+
+
+class PeerGaveUp(Exception):
+    """Another rank has left the pass, so the collective that this one was about to launch would never end."""
+
+
+class Lockstep:
+    """One check's passes. Making it is a collective, and all ranks must then run the same number of passes."""
+
+    def __init__(self, ranks: Peers) -> None:
+        has_store = peers.groups_of(ranks) and dist.get_backend() != "fake" and torch_compat.is_available(Need.STORE)
+        self._links = {frozenset(dist.get_process_group_ranks(each)) for each in peers.groups_of(ranks) if has_store}
+        self._passes = itertools.count()
+        if self._links:  # The store never gives a number twice, so no other check has this one.
+            self._number = peers.largest(torch_compat.default_store().add("megatron_memfix/checks", 1), ranks)
+
+    @contextlib.contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """Once the enclosed code has raised on any rank, raise PeerGaveUp in place of the others' collectives."""
+        if not self._links:
+            yield
+            return
+        prefix = f"megatron_memfix/checks/{self._number}/{next(self._passes)}"
+        store = dist.PrefixStore(prefix, torch_compat.default_store())
+        try:
+            with _before_each_collective(_Meetings(store, self._links).meet):
+                yield
+        except BaseException:
+            store.set(GAVE_UP, "yes")
+            raise
+
+
+class _Meetings:
+    def __init__(self, store: dist.Store, links: set[frozenset[int]]) -> None:
+        self._store, self._links = store, links
+        self._counts = Counter[frozenset[int]]()
+
+    def meet(self, group: dist.ProcessGroup) -> None:
+        """Return once all ranks of the group have come, or raise PeerGaveUp on all that do come."""
+        ranks = frozenset(dist.get_process_group_ranks(group) if torch_compat.has_store(group) else ())
+        if len(ranks) < 2 or not any(ranks <= link for link in self._links):  # Other ranks are not in this check.
+            return
+        self._counts[ranks] += 1
+        store, key, start = self._store, f"{sorted(ranks)}/{self._counts[ranks]}", time.monotonic()
+        come = store.add(key, 1)
+        while come < len(ranks) and not store.check([GAVE_UP]):
+            time.sleep(min(PAUSE_SHARE * (time.monotonic() - start), LONGEST_PAUSE_SECONDS))
+            come = store.add(key, 0)
+        # One rank may see the last one come just after another has seen a third give up. The first verdict stands.
+        if store.compare_set(f"{key}/verdict", "", GO if come == len(ranks) else STOP) != GO.encode():
+            raise PeerGaveUp
+
+
+@contextlib.contextmanager
+def _before_each_collective(meet: Callable[[dist.ProcessGroup], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for (module, path), names in COLLECTIVES.items():
+            owner = getattr(sys.modules.get(module), path, None) if path else sys.modules.get(module)
+            for name in getattr(owner, "__dict__", {}).keys() & names:
+                stack.callback(setattr, owner, name, vars(owner)[name])
+                setattr(owner, name, _after(meet, getattr(owner, name)))
+        yield
+
+
+def _after(meet: Callable[[dist.ProcessGroup], None], collective: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(collective)
+    def met(*args: Any, **kwargs: Any) -> Any:
+        # The group is an argument, or the first argument holds it, as DeepEP's buffer and an autograd context do.
+        held = (getattr(first, name, None) for first in args[:1] for name in ("group", "cp_group"))
+        for candidate in itertools.chain(args, kwargs.values(), held):
+            if isinstance(candidate, dist.ProcessGroup):
+                meet(candidate)
+                break
+        return collective(*args, **kwargs)
+
+    return met

@@ -1,0 +1,140 @@
+"""An edit of upstream's source may raise in a numeric check on one rank alone. Its peers must not wait for it."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import megatron_memfix
+from megatron_memfix.patches import PATCH_NAMES
+from megatron_memfix.patches.common import lockstep, numeric_check
+from megatron_memfix.runtime import report
+from tests.utils import deepep, warm
+from tests.utils.instruments import edit
+from tests.utils.program import DENSE, assert_same, build, step, use
+
+pytestmark = pytest.mark.slow
+CORE = "megatron.core.transformer"
+EP = {"expert_model_parallel_size": 2}
+FLEX = EP | {"moe_token_dispatcher_type": "flex", "moe_enable_deepep": True, "moe_router_dtype": "fp32"}
+TP = DENSE | {"tensor_model_parallel_size": 2, "sequence_parallel": True}
+CP = DENSE | {"context_parallel_size": 2}
+EXPERTS = f"{CORE}.moe.experts:TEGroupedMLP.forward"
+MLP, ATTENTION = f"{CORE}.mlp:MLP.forward", f"{CORE}.attention:Attention.forward"
+HALO = f"{CORE}.experimental_attention_variant.csa_utils.cp_utils"
+# Each edit stands for an assertion that the job's own tokens pass, and the check's do not.
+IF_FAILING = "if __import__('os').environ.get('FAILING')"
+EDITS = {
+    "forward": ('"""\n    ', f'"""\n    {IF_FAILING}: 1 / 0\n    '),
+    "backward": (
+        "\n    return output",
+        f"\n    {IF_FAILING} and output.requires_grad: output.register_hook(lambda _: 1 / 0)\n    return output",
+    ),
+}
+
+
+def _with_an_assertion(options, target, direction, patch):
+    from megatron.core import parallel_state
+
+    deepep.install()
+    megatron_memfix.enable()
+    parallel_state.initialize_model_parallel(**{name: x for name, x in options.items() if "parallel_size" in name})
+    model, results = build(**options), []
+    edit(target, *EDITS[direction])
+    if dist.get_rank() == 1:
+        numeric_check.run = mock.patch.dict(os.environ, FAILING="1")(numeric_check.run)
+    for patches in ((), PATCH_NAMES):
+        use(*patches, gpu_gib=0, chunk_tokens=16)
+        results.append(step(model, more_per_rank=0, same_tokens=True))
+    assert_same(*reversed(results))
+    return report.snapshot()["patches"][patch]
+
+
+@pytest.mark.parametrize("direction", EDITS)
+@pytest.mark.parametrize(
+    ("options", "target", "patch"),
+    [(EP, EXPERTS, "moe_tiles"), (FLEX, EXPERTS, "moe_tiles"), (TP, MLP, "recompute"), (CP, ATTENTION, "recompute")],
+    ids=["all-to-all", "DeepEP", "TP", "the ring"],
+)
+def test_a_job_trains_as_stock_when_one_rank_raises_before_a_collective(options, target, direction, patch):
+    first, second = warm.call(_with_an_assertion, options, target, direction, patch, ranks=2)
+    assert not first["calls"] and "stock cannot run the check on another rank" in first["reason"]
+    assert not second["calls"] and "ZeroDivisionError" in second["reason"]
+
+
+def _completed(collective, count, leaver, leaves_after):
+    """Return how many of a pass's collectives this rank has run. The next pass must run them all."""
+    steps, completed = lockstep.Lockstep(dist.group.WORLD), []
+    for limit in (leaves_after, None):
+        completed.append(0)
+        try:
+            with steps.one_pass():
+                for place in range(count):
+                    if (dist.get_rank(), place) == (leaver, limit):
+                        raise ValueError
+                    collective(place)
+                    completed[-1] += 1
+        except (ValueError, lockstep.PeerGaveUp):
+            pass
+    assert completed[1] == count
+    return completed[0]
+
+
+def _in_crossed_pairs(leaves_after):
+    rows, columns = (dist.new_subgroups_by_enumeration(pairs)[0] for pairs in ([[0, 1], [2, 3]], [[0, 2], [1, 3]]))
+
+    def exchange(place):
+        dist.all_reduce(number := torch.tensor(place), group=columns if place % 2 else rows)
+        assert number == 2 * place
+
+    before = dict(vars(dist.ProcessGroup))
+    completed = _completed(exchange, 6, 3, leaves_after)
+    assert dict(vars(dist.ProcessGroup)) == before
+    return completed
+
+
+def test_ranks_that_share_no_group_with_the_one_that_left_stop_too():
+    first, second, third, fourth = warm.call(_in_crossed_pairs, 2, ranks=4)
+    assert third == fourth == 2 and first == second <= 3
+
+
+def _beside_a_larger_group():
+    """Only ranks 0 and 1 are in the check, and its pass has a collective with rank 2, which meets nobody."""
+    pair, number = dist.new_group([0, 1]), torch.ones(())
+    with lockstep.Lockstep(pair if dist.get_rank() < 2 else None).one_pass():
+        dist.all_reduce(number)
+    return int(number)
+
+
+def test_a_collective_with_ranks_outside_the_check_is_not_held_back():
+    assert warm.call(_beside_a_larger_group, ranks=3) == [3, 3, 3]
+
+
+def _in_the_halo_exchange(leaves_after):
+    exchange, halos = importlib.import_module(HALO).exchange_cp_boundary_hidden, []
+
+    def forward_or_backward(place):
+        if place:
+            halos.pop().sum().backward()
+        else:
+            halos.append(exchange(torch.ones(4, 2, requires_grad=True), 0, 2, dist.group.WORLD))
+
+    return _completed(forward_or_backward, 2, 0, leaves_after)
+
+
+def _has_a_halo():
+    with contextlib.suppress(ModuleNotFoundError):
+        return importlib.util.find_spec(HALO) is not None
+    return False
+
+
+@pytest.mark.parametrize("leaves_after", [0, 1])
+def test_deepseek_v4s_ranks_stop_before_they_exchange_a_halo(leaves_after):
+    if warm.call(_has_a_halo) == [False]:
+        pytest.skip("This megatron-core has no CP for DeepSeek-V4.")
+    assert warm.call(_in_the_halo_exchange, leaves_after, ranks=2) == [leaves_after] * 2
