@@ -16,6 +16,7 @@ from typing import Any
 import torch.distributed as dist
 
 from megatron_memfix.patches.common import peers
+from megatron_memfix.patches.common.objects import override_attr
 from megatron_memfix.patches.common.peers import Peers
 from megatron_memfix.runtime import torch_compat
 from megatron_memfix.runtime.torch_compat import Need
@@ -37,11 +38,13 @@ COLLECTIVES = {
         "forward",
         "backward",
     ),
-    ("deep_ep", "Buffer"): ("dispatch", "combine"),
+    ("deep_ep", "Buffer"): ("__init__", "dispatch", "combine"),
 }
 GAVE_UP, GO, STOP = "gave up", "go", "stop"
 # A waiting rank sleeps for this share of the time that it has waited, so that a slow peer does not flood the store.
 PAUSE_SHARE, LONGEST_PAUSE_SECONDS = 1 / 8, 0.1
+# After this long it launches the collective all the same, so that the backend's timeout can end a job with a dead rank.
+PATIENCE_SECONDS = 600
 
 
 class PeerGaveUp(Exception):
@@ -67,7 +70,7 @@ class Lockstep:
         prefix = f"megatron_memfix/checks/{self._number}/{next(self._passes)}"
         store = dist.PrefixStore(prefix, torch_compat.default_store())
         try:
-            with _before_each_collective(_Meetings(store, self._links).meet):
+            with _Meetings(store, self._links).before_each_collective():
                 yield
         except BaseException:
             store.set(GAVE_UP, "yes")
@@ -78,43 +81,46 @@ class _Meetings:
     def __init__(self, store: dist.Store, links: set[frozenset[int]]) -> None:
         self._store, self._links = store, links
         self._counts = Counter[frozenset[int]]()
+        self._is_launching = False
 
-    def meet(self, group: dist.ProcessGroup) -> None:
+    @contextlib.contextmanager
+    def before_each_collective(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for (module, path), names in COLLECTIVES.items():
+                owner = getattr(sys.modules.get(module), path, None) if path else sys.modules.get(module)
+                for name in getattr(owner, "__dict__", {}).keys() & names:
+                    stack.callback(setattr, owner, name, vars(owner)[name])
+                    setattr(owner, name, self._after_a_meeting(getattr(owner, name)))
+            yield
+
+    def _after_a_meeting(self, collective: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(collective)
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            # The group is an argument, or the first argument holds it, as DeepEP's buffer and an autograd context do.
+            held = (getattr(first, name, None) for first in args[:1] for name in ("group", "cp_group"))
+            groups = (each for each in (*args, *kwargs.values(), *held) if isinstance(each, dist.ProcessGroup))
+            if not self._is_launching and (group := next(groups, None)) is not None:
+                self._meet(group)
+            # What has begun must end. DeepEP's buffer cannot even be freed before its constructor's last gather.
+            with override_attr(self, "_is_launching", True):
+                return collective(*args, **kwargs)
+
+        return launch
+
+    def _meet(self, group: dist.ProcessGroup) -> None:
         """Return once all ranks of the group have come, or raise PeerGaveUp on all that do come."""
         ranks = frozenset(dist.get_process_group_ranks(group) if torch_compat.has_store(group) else ())
         if len(ranks) < 2 or not any(ranks <= link for link in self._links):  # Other ranks are not in this check.
             return
         self._counts[ranks] += 1
         store, key, start = self._store, f"{sorted(ranks)}/{self._counts[ranks]}", time.monotonic()
-        come = store.add(key, 1)
-        while come < len(ranks) and not store.check([GAVE_UP]):
-            time.sleep(min(PAUSE_SHARE * (time.monotonic() - start), LONGEST_PAUSE_SECONDS))
+        come, verdict = store.add(key, 1), GO
+        while come < len(ranks) and (waited := time.monotonic() - start) < PATIENCE_SECONDS:
+            if store.check([GAVE_UP]):
+                verdict = STOP
+                break
+            time.sleep(min(PAUSE_SHARE * waited, LONGEST_PAUSE_SECONDS))
             come = store.add(key, 0)
         # One rank may see the last one come just after another has seen a third give up. The first verdict stands.
-        if store.compare_set(f"{key}/verdict", "", GO if come == len(ranks) else STOP) != GO.encode():
+        if store.compare_set(f"{key}/verdict", "", verdict) != GO.encode():
             raise PeerGaveUp
-
-
-@contextlib.contextmanager
-def _before_each_collective(meet: Callable[[dist.ProcessGroup], None]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for (module, path), names in COLLECTIVES.items():
-            owner = getattr(sys.modules.get(module), path, None) if path else sys.modules.get(module)
-            for name in getattr(owner, "__dict__", {}).keys() & names:
-                stack.callback(setattr, owner, name, vars(owner)[name])
-                setattr(owner, name, _after(meet, getattr(owner, name)))
-        yield
-
-
-def _after(meet: Callable[[dist.ProcessGroup], None], collective: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(collective)
-    def met(*args: Any, **kwargs: Any) -> Any:
-        # The group is an argument, or the first argument holds it, as DeepEP's buffer and an autograd context do.
-        held = (getattr(first, name, None) for first in args[:1] for name in ("group", "cp_group"))
-        for candidate in itertools.chain(args, kwargs.values(), held):
-            if isinstance(candidate, dist.ProcessGroup):
-                meet(candidate)
-                break
-        return collective(*args, **kwargs)
-
-    return met

@@ -63,7 +63,7 @@ def run(call: Call[Any], plan: LayerPlan, group: Peers, apply: Apply) -> dict[st
     for patch in failures.keys() & {unpermute.PATCH, dispatcher_leak.PATCH}:
         compat.switch_off(patch, failures.pop(patch))
     if SKIPPED_OUTPUT in failures:
-        for patch in plan.patches & {mlp_tiles.PATCH, moe_tiles.PATCH}:
+        for patch in plan.patches.difference(failures) & {mlp_tiles.PATCH, moe_tiles.PATCH}:
             stats.note(patch, "a layer reads its MLP's output in backward, so its recompute runs the tiles once more")
     return failures
 

@@ -43,7 +43,7 @@ def _when_a_replica_skips_a_layer(options, settings, patch):
 
     def forward(hidden_states, rotary_pos_emb, **_):
         for layer in model.decoder.layers[dist.get_rank() % 4 < 2 :]:
-            hidden_states, _ = layer(hidden_states=hidden_states, attention_mask=None, rotary_pos_emb=rotary_pos_emb)
+            hidden_states, _ = layer(hidden_states, attention_mask=None, rotary_pos_emb=rotary_pos_emb)
         return hidden_states
 
     model.decoder.forward = forward

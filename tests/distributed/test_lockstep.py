@@ -4,6 +4,8 @@ import contextlib
 import importlib
 import importlib.util
 import os
+import sys
+import types
 from unittest import mock
 
 import pytest
@@ -30,7 +32,7 @@ HALO = f"{CORE}.experimental_attention_variant.csa_utils.cp_utils"
 # Each edit stands for an assertion that the job's own tokens pass, and the check's do not.
 IF_FAILING = "if __import__('os').environ.get('FAILING')"
 EDITS = {
-    "forward": ('"""\n    ', f'"""\n    {IF_FAILING}: 1 / 0\n    '),
+    "forward": ('"""\n', f'"""\n    {IF_FAILING}: 1 / 0\n'),
     "backward": (
         "\n    return output",
         f"\n    {IF_FAILING} and output.requires_grad: output.register_hook(lambda _: 1 / 0)\n    return output",
@@ -55,14 +57,21 @@ def _with_an_assertion(options, target, direction, patch):
     return report.snapshot()["patches"][patch]
 
 
-@pytest.mark.parametrize("direction", EDITS)
-@pytest.mark.parametrize(
-    ("options", "target", "patch"),
-    [(EP, EXPERTS, "moe_tiles"), (FLEX, EXPERTS, "moe_tiles"), (TP, MLP, "recompute"), (CP, ATTENTION, "recompute")],
-    ids=["all-to-all", "DeepEP", "TP", "the ring"],
-)
-def test_a_job_trains_as_stock_when_one_rank_raises_before_a_collective(options, target, direction, patch):
-    first, second = warm.call(_with_an_assertion, options, target, direction, patch, ranks=2)
+CASES = {
+    "all-to-all, forward": (EP, EXPERTS, "forward", "moe_tiles"),
+    "all-to-all, backward": (EP, EXPERTS, "backward", "moe_tiles"),
+    "DeepEP, forward": (FLEX, EXPERTS, "forward", "moe_tiles"),
+    "DeepEP, backward": (FLEX, EXPERTS, "backward", "moe_tiles"),
+    "TP, forward": (TP, MLP, "forward", "recompute"),
+    "TP, backward": (TP, MLP, "backward", "recompute"),
+    "the ring, forward": (CP, ATTENTION, "forward", "attention_tiles"),
+    "the ring, backward": (CP, MLP, "backward", "recompute"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_job_trains_as_stock_when_one_rank_raises_before_a_collective(name):
+    first, second = warm.call(_with_an_assertion, *CASES[name], ranks=2)
     assert not first["calls"] and "stock cannot run the check on another rank" in first["reason"]
     assert not second["calls"] and "ZeroDivisionError" in second["reason"]
 
@@ -113,6 +122,39 @@ def _beside_a_larger_group():
 
 def test_a_collective_with_ranks_outside_the_check_is_not_held_back():
     assert warm.call(_beside_a_larger_group, ranks=3) == [3, 3, 3]
+
+
+def _with_a_silent_peer():
+    """Rank 1 never comes to the meeting, and only answers the collective."""
+    steps, number = lockstep.Lockstep(dist.group.WORLD), torch.ones(())
+    lockstep.PATIENCE_SECONDS = 0.1
+    with contextlib.nullcontext() if dist.get_rank() else steps.one_pass():
+        dist.all_reduce(number)
+    return int(number)
+
+
+def test_a_rank_that_hears_nothing_leaves_the_wait_to_the_backend():
+    assert warm.call(_with_a_silent_peer, ranks=2) == [2, 2]
+
+
+def _stages_of_a_buffer():
+    """DeepEP's constructor makes a runtime, and then gathers its handles. Freeing it in between would crash."""
+    stages = []
+
+    class Buffer:
+        def __init__(self, group):
+            stages.append("begun")
+            for _ in range(2):
+                dist.all_gather_object([None] * 2, "a handle", group)
+            stages.append("whole")
+
+    sys.modules["deep_ep"] = types.SimpleNamespace(Buffer=Buffer)
+    _completed(lambda _: Buffer(dist.group.WORLD), 1, 1, 0)
+    return stages
+
+
+def test_no_rank_is_left_with_half_of_deepeps_buffer():
+    assert warm.call(_stages_of_a_buffer, ranks=2) == [["begun", "whole"]] * 2
 
 
 def _in_the_halo_exchange(leaves_after):

@@ -48,7 +48,7 @@ def profiles_around_a_layer(model):
     def forward(hidden_states, rotary_pos_emb, **_):
         for place, layer in enumerate(model.decoder.layers):
             call = _on_rank_0(_with_saved_tensor_hooks, layer) if place == 2 else layer
-            hidden_states, _ = call(hidden_states=hidden_states, attention_mask=None, rotary_pos_emb=rotary_pos_emb)
+            hidden_states, _ = call(hidden_states, attention_mask=None, rotary_pos_emb=rotary_pos_emb)
         return hidden_states
 
     model.decoder.forward = forward
@@ -58,7 +58,7 @@ def trains_a_later_layers_angles(model):
     def forward(hidden_states, rotary_pos_emb, **_):
         for place, layer in enumerate(model.decoder.layers):
             angles = rotary_pos_emb.detach().requires_grad_((place, dist.get_rank()) == (2, 0))
-            hidden_states, _ = layer(hidden_states=hidden_states, attention_mask=None, rotary_pos_emb=angles)
+            hidden_states, _ = layer(hidden_states, attention_mask=None, rotary_pos_emb=angles)
         return hidden_states
 
     model.decoder.forward = forward
