@@ -2,18 +2,21 @@
 
 A collective cannot be taken back once it is launched. So before each one its ranks *meet* in torch.distributed's store,
 and launch it only if all of them have come. A meeting uses no communicator, so it cannot disturb NCCL's order.
+A collective with ranks outside the check is never launched, since those may be anywhere in their own work.
 """
 
 import contextlib
 import functools
 import itertools
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
+from torch.utils.module_tracker import ModuleTracker
 
 from megatron_memfix.patches.common import peers
 from megatron_memfix.patches.common.objects import override_attr
@@ -31,6 +34,8 @@ COLLECTIVES = {
         *("reduce_scatter", "reduce_scatter_tensor_coalesced", "_reduce_scatter_base"),
         *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
     ),
+    # These go to the backend through the dispatcher, and so past the methods above.
+    ("torch.distributed._functional_collectives", ""): ("_resolve_group_name", "_resolve_group"),
     ("transformer_engine.pytorch.attention.dot_product_attention.context_parallel", ""): (
         "flash_attn_p2p_communicate",
     ),
@@ -51,37 +56,43 @@ class PeerGaveUp(Exception):
     """Another rank has left the pass, so the collective that this one was about to launch would never end."""
 
 
+class ReachesOutside(BaseException):
+    """The pass has a collective with ranks outside the check. An `except Exception` around it must not hide that."""
+
+
 class Lockstep:
     """One check's passes. Making it is a collective, and all ranks must then run the same number of passes."""
 
     def __init__(self, ranks: Peers) -> None:
-        has_store = peers.groups_of(ranks) and dist.get_backend() != "fake" and torch_compat.is_available(Need.STORE)
-        self._links = {frozenset(dist.get_process_group_ranks(each)) for each in peers.groups_of(ranks) if has_store}
-        self._passes = itertools.count()
-        if self._links:  # The store never gives a number twice, so no other check has this one.
+        self._links = {frozenset(dist.get_process_group_ranks(each)) for each in peers.groups_of(ranks)}
+        self._passes, self._number = itertools.count(), None
+        self._is_possible = dist.is_initialized() and torch_compat.is_available(Need.STORE)
+        if self._is_possible and self._links and dist.get_backend() != "fake":
+            # The store never gives a number twice, so no other check has this one.
             self._number = peers.largest(torch_compat.default_store().add("megatron_memfix/checks", 1), ranks)
 
     @contextlib.contextmanager
     def one_pass(self) -> Iterator[None]:
         """Once the enclosed code has raised on any rank, raise PeerGaveUp in place of the others' collectives."""
-        if not self._links:
+        if not self._is_possible:
             yield
             return
         prefix = f"megatron_memfix/checks/{self._number}/{next(self._passes)}"
-        store = dist.PrefixStore(prefix, torch_compat.default_store())
+        store = None if self._number is None else dist.PrefixStore(prefix, torch_compat.default_store())
         try:
             with _Meetings(store, self._links).before_each_collective():
                 yield
         except BaseException:
-            store.set(GAVE_UP, "yes")
+            if store is not None:
+                store.set(GAVE_UP, "yes")
             raise
 
 
 class _Meetings:
-    def __init__(self, store: dist.Store, links: set[frozenset[int]]) -> None:
+    def __init__(self, store: dist.Store | None, links: set[frozenset[int]]) -> None:
         self._store, self._links = store, links
         self._counts = Counter[frozenset[int]]()
-        self._is_launching = False
+        self._is_launching, self._thread = False, threading.current_thread()
 
     @contextlib.contextmanager
     def before_each_collective(self) -> Iterator[None]:
@@ -96,6 +107,9 @@ class _Meetings:
     def _after_a_meeting(self, collective: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(collective)
         def launch(*args: Any, **kwargs: Any) -> Any:
+            # Backward runs on autograd's threads. Any other, such as a checkpoint's saver, is no part of the pass.
+            if threading.current_thread() is not self._thread and not ModuleTracker().is_bw:
+                return collective(*args, **kwargs)
             # The group is an argument, or the first argument holds it, as DeepEP's buffer and an autograd context do.
             held = (getattr(first, name, None) for first in args[:1] for name in ("group", "cp_group"))
             groups = (each for each in (*args, *kwargs.values(), *held) if isinstance(each, dist.ProcessGroup))
@@ -110,7 +124,9 @@ class _Meetings:
     def _meet(self, group: dist.ProcessGroup) -> None:
         """Return once all ranks of the group have come, or raise PeerGaveUp on all that do come."""
         ranks = frozenset(dist.get_process_group_ranks(group) if torch_compat.has_store(group) else ())
-        if len(ranks) < 2 or not any(ranks <= link for link in self._links):  # Other ranks are not in this check.
+        if len(ranks) > 1 and not any(ranks <= link for link in self._links):
+            raise ReachesOutside
+        if len(ranks) < 2 or self._store is None:
             return
         self._counts[ranks] += 1
         store, key, start = self._store, f"{sorted(ranks)}/{self._counts[ranks]}", time.monotonic()

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from megatron_memfix.patches.common import gradient_order, hooks, peers, quantisation, recompute
 from megatron_memfix.patches.common.gradient_sums import without_hooks
-from megatron_memfix.patches.common.lockstep import Lockstep, PeerGaveUp
+from megatron_memfix.patches.common.lockstep import Lockstep, PeerGaveUp, ReachesOutside
 from megatron_memfix.patches.common.objects import override_attr
 from megatron_memfix.patches.common.peers import Peers
 from megatron_memfix.rules import support
@@ -42,6 +42,7 @@ PAUSES = 0, 0.01, 0.1, 1
 ATTENTION_KERNELS = "transformer_engine.pytorch.attention"
 STOCK_RAISED = "stock cannot run the check"
 OTHER_TRAINED_TENSOR = "it trains a tensor that is not among its parameters"
+OTHER_RANKS = "it has a collective with ranks that may run it another number of times"
 SPARSE_ATTENTION = "megatron.core.transformer.experimental_attention_variant.dsa"
 # Backward gives these a scale if they have none. The schedule cannot copy its own into that one, whose shape differs.
 LOSS_SCALERS = {
@@ -123,6 +124,8 @@ def _on_every_rank(group: Peers, lockstep: Lockstep, patch: str) -> Iterator[Non
         raise
     except PeerGaveUp:  # The rank that gave up first has the cause.
         pass
+    except ReachesOutside:
+        grade, text = 1, OTHER_RANKS
     except _Unfit as error:
         grade, text = 1, str(error)
     except Exception as error:  # Upstream's code raises whatever it likes.

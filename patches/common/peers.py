@@ -39,7 +39,7 @@ def enclosing(peers: Peers) -> dist.ProcessGroup | None:
 
 def largest(number: int, peers: Peers) -> int:
     """Return the largest number that any of the ranks passes."""
-    return int(_largest_of_each(torch.tensor([int(number)]), peers)) if groups_of(peers) else number
+    return int(largest_of_each(torch.tensor([int(number)]), peers)) if groups_of(peers) else number
 
 
 def gathered(numbers: list[int], peers: dist.ProcessGroup | Chain) -> np.ndarray:
@@ -51,7 +51,7 @@ def gathered(numbers: list[int], peers: dist.ProcessGroup | Chain) -> np.ndarray
     if isinstance(peers, Chain):
         table = own.new_full((peers.stage.size(), len(own)), -1)
         table[peers.stage.rank()] = own
-        table = _largest_of_each(table, peers)
+        table = largest_of_each(table, peers)
         return table.where(table >= 0, own).numpy()
     own = own.to(torch.cuda.current_device(), non_blocking=True)
     table = own.new_empty(peers.size() * len(own))
@@ -64,7 +64,8 @@ def agreed(reasons: list[SkipReason], peers: Peers) -> list[SkipReason]:
     return (reasons[:1] or [support.OTHER_RANK.found()]) if largest(len(reasons), peers) else []
 
 
-def _largest_of_each(numbers: torch.Tensor, peers: Peers) -> torch.Tensor:
+def largest_of_each(numbers: torch.Tensor, peers: Peers) -> torch.Tensor:
+    """Return, on the host, the largest that any of the ranks passes in each place."""
     numbers = numbers.to(torch.cuda.current_device(), non_blocking=True)
     for group in groups_of(peers):
         dist.all_reduce(numbers, dist.ReduceOp.MAX, group=group)

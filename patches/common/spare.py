@@ -9,12 +9,11 @@ import weakref
 from collections.abc import Callable, Mapping
 
 import torch
-import torch.distributed as dist
 
-from megatron_memfix.kernels.host_read import read_on_host
-from megatron_memfix.patches.common import compat
+from megatron_memfix.patches.common import compat, peers
 from megatron_memfix.patches.common.first_passes import FirstPasses
 from megatron_memfix.patches.common.gradient_sums import held_bytes
+from megatron_memfix.patches.common.peers import Peers
 from megatron_memfix.patches.common.protocols import Config, Layer
 from megatron_memfix.patches.common.structure import State
 from megatron_memfix.rules import policy
@@ -43,8 +42,8 @@ def reserve_bytes(
 class Agreement:
     """One patch's results for a micro-batch, in the order of the forward pass, which all ranks of the group share."""
 
-    def __init__(self, patch: str, group: dist.ProcessGroup | None, passes: FirstPasses) -> None:
-        self._group, self.is_reached = None if group is None or group.size() == 1 else group, False
+    def __init__(self, patch: str, group: Peers, passes: FirstPasses) -> None:
+        self._group, self.is_reached = group if peers.groups_of(group) else None, False
         self._patch, self._passes = patch, passes
         self._members: list[weakref.ref[offload.CachedActivation] | None] = []
         self._states: list[State] = []
@@ -71,11 +70,9 @@ class Agreement:
         if not is_due:
             return
         self.is_reached, members = True, self._alive()
-        held = torch.tensor([each is not None and not each.is_dropped for each in members], dtype=torch.int)
-        held = held.to(torch.cuda.current_device(), non_blocking=True)
-        dist.all_reduce(held, dist.ReduceOp.MIN, group=self._group)
-        for cached, is_held in zip(members, read_on_host(held).tolist(), strict=True):
-            if cached is not None and is_held:
+        lost = torch.tensor([each is None or each.is_dropped for each in members], dtype=torch.int)
+        for cached, is_lost in zip(members, peers.largest_of_each(lost, self._group).tolist(), strict=True):
+            if cached is not None and not is_lost:
                 cached.may_drop = False
             elif cached is not None:
                 cached.drop()

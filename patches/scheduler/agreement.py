@@ -37,7 +37,7 @@ def is_possible(model: LanguageModel) -> bool:
 def peers_of(model: LanguageModel, moe: MoELayer | None) -> Peers:
     """Return the ranks that share any collective of a stage's layers. `moe` is any of its MoE modules."""
     if not is_possible(model):  # Only the experts' patches work then.
-        return None if moe is None else moe.token_dispatcher.ep_group
+        return None if moe is None else moe.token_dispatcher.tp_ep_group
     sharing = _tiling_group(model)
     return sharing if moe is None else _around(sharing, moe.token_dispatcher.tp_ep_group, model.pg_collection.tp_dp_cp)
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatron_memfix.patches.common import gradient_order, peers
+from megatron_memfix.patches.common.peers import Peers
 from megatron_memfix.patches.common.protocols import LanguageModel
 from megatron_memfix.rules import cards, policy, timing
 from megatron_memfix.rules.memory.shapes import LayerShape
@@ -25,7 +25,7 @@ from megatron_memfix.runtime.usage import Usage
 
 class _Model(NamedTuple):
     shapes: Counter[LayerShape]
-    group: dist.ProcessGroup | None
+    group: Peers
     card: cards.Card
 
 
@@ -34,7 +34,7 @@ class _Known:
     models: WeakKeyDictionary[LanguageModel, _Model | None] = field(default_factory=WeakKeyDictionary)
 
 
-def learn(model: LanguageModel, shapes: Iterable[LayerShape], group: dist.ProcessGroup | None) -> None:
+def learn(model: LanguageModel, shapes: Iterable[LayerShape], group: Peers) -> None:
     """Find out from a model's first plan whether it can ever be idle. That call may be a collective."""
     known, config = session.state(_Known).models, model.config
     if model in known:

@@ -47,7 +47,8 @@ def run_layer(call: Call[Layer]) -> Any:
 
     while plan.unchecked:
         # Once a job, each patch must give stock's numbers on this kind of layer. One that does not is skipped.
-        failures = layer_checks.run(call, plan, micro_batch.check_group(layer), patches_applied)
+        group, voters = micro_batch.check_group(layer), micro_batch.voters_of(layer)
+        failures = layer_checks.run(call, plan, group, voters, patches_applied)
         micro_batch.note_checks(layer, hidden, failures)
         plan = micro_batch.plan_layer(call)
 

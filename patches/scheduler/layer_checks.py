@@ -6,7 +6,7 @@ so that rounding in one cannot change a route in the next.
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from megatron_memfix.patches import dispatcher_leak, layer_recompute, moe_offload, unpermute
 from megatron_memfix.patches.attention_cache import patch as attention_cache
 from megatron_memfix.patches.attention_tiles import patch as attention_tiles
-from megatron_memfix.patches.common import compat, numeric_check, recompute
+from megatron_memfix.patches.common import compat, numeric_check, peers, recompute
 from megatron_memfix.patches.common.first_passes import FirstPasses
 from megatron_memfix.patches.common.hooks import Call
 from megatron_memfix.patches.common.numeric_check import Pass, Probe
@@ -46,8 +46,13 @@ GRADIENT_ROOM_IN_INPUTS, LEAST_GRADIENT_ROOM, MOST_GRADIENT_ROOM = 4, 64 * MIB, 
 Apply = Callable[[LayerPlan], AbstractContextManager[None]]
 
 
-def run(call: Call[Any], plan: LayerPlan, group: Peers, apply: Apply) -> dict[str, SkipReason]:
-    """Check the plan's unchecked patches with the ranks of `group`, and return the reasons of those that fail."""
+def run(
+    call: Call[Any], plan: LayerPlan, group: Peers, voters: Mapping[str, Peers], apply: Apply
+) -> dict[str, SkipReason]:
+    """Check the plan's unchecked patches with the ranks of `group`, and return the reasons of those that fail.
+
+    Only a patch's `voters` cut the same tiles, so its module may have no collective with other ranks.
+    """
     config = call.instance.config
     failures: dict[str, SkipReason] = {}
     # These buffers take only the job's own length, and the other flex backends size theirs in their first call.
@@ -55,7 +60,7 @@ def run(call: Call[Any], plan: LayerPlan, group: Peers, apply: Apply) -> dict[st
         x.rule for x in support.in_config("moe_tiles", config)
     )
     if not config.tp_comm_overlap:
-        checks = _Checks(call, plan, group, apply)
+        checks = _Checks(call, plan, group, voters, apply)
         for check in (checks.attention, checks.mlp, *(() if is_flex else (checks.experts, checks.whole_layer))):
             failures |= check(plan.unchecked, plan.patches.difference(failures))
     if (config.tp_comm_overlap or is_flex) and not plan.shape.known and layer_recompute.PATCH in plan.unchecked:
@@ -71,9 +76,11 @@ def run(call: Call[Any], plan: LayerPlan, group: Peers, apply: Apply) -> dict[st
 class _Checks:
     """Each check takes the patches that are due and those that still stand, and returns its failures."""
 
-    def __init__(self, call: Call[Any], plan: LayerPlan, group: Peers, apply: Apply) -> None:
+    def __init__(
+        self, call: Call[Any], plan: LayerPlan, group: Peers, voters: Mapping[str, Peers], apply: Apply
+    ) -> None:
         real = call["hidden_states"]
-        self.layer, self.group, self.apply = call.instance, group, apply
+        self.layer, self.group, self.voters, self.apply = call.instance, group, voters, apply
         self.is_positional = bool(call.args)
         with torch.inference_mode(False):
             self.hidden, self.arguments = probe_inputs.like(call, plan.shape)
@@ -113,14 +120,18 @@ class _Checks:
             attention_tiles.PATCH: self._patched(forward, {attention_tiles.PATCH}, tiling),
             attention_cache.PATCH: self._recomputed(module, forward, {attention_cache.PATCH}),
         }
-        return self._compare(module, forward, passes, due)
+        return self._compare(module, self.voters[attention_tiles.PATCH], forward, passes, due)
 
     def mlp(self, due: frozenset[str], standing: frozenset[str]) -> dict[str, SkipReason]:
         if mlp_tiles.PATCH not in due or mlp_tiles.needs_moe_tiles(self.layer):
             return {}
         module = self.layer.get_submodule(mlp_tiles.path_in(self.layer))
-        tiled = self._patched(lambda hidden: module.forward(hidden), {mlp_tiles.PATCH}, Tiling(TILES))
-        return self._compare(module, lambda hidden: module.forward(hidden), {mlp_tiles.PATCH: tiled}, due)
+
+        def forward(hidden: Tensor) -> Any:
+            return module.forward(hidden)
+
+        passes = {mlp_tiles.PATCH: self._patched(forward, {mlp_tiles.PATCH}, Tiling(TILES))}
+        return self._compare(module, self.voters[mlp_tiles.PATCH], forward, passes, due)
 
     def experts(self, due: frozenset[str], standing: frozenset[str]) -> dict[str, SkipReason]:
         moe = moe_of(self.layer)
@@ -148,7 +159,7 @@ class _Checks:
             passes[mlp_tiles.PATCH] = self._patched(forward, {moe_tiles.PATCH, mlp_tiles.PATCH}, Tiling(TILES))
         # A shared expert that runs by itself may hold the user's code, and no patch here touches it.
         with _fixed_routing(moe), override_attr(moe, "use_shared_expert", is_overlapped):
-            return self._compare(moe, forward, passes, due)
+            return self._compare(moe, self.group, forward, passes, due)
 
     def whole_layer(self, due: frozenset[str], standing: frozenset[str]) -> dict[str, SkipReason]:
         def forward(hidden: Tensor) -> Any:
@@ -164,14 +175,18 @@ class _Checks:
             SKIPPED_OUTPUT: self._recomputed(self.layer, forward, {SKIPPED_OUTPUT, *tiled}, Tiling(TILES)),
         }
         moe, may_keep = moe_of(self.layer), skip_recompute.PATCH in due
-        with contextlib.nullcontext() if moe is None else _fixed_routing(moe):
-            failures = self._compare(self.layer, forward, passes, due | {layer_recompute.PATCH} if may_keep else due)
+        due |= {layer_recompute.PATCH} if may_keep else set()
+        with contextlib.nullcontext() if moe is None else _fixed_routing(moe, layer_recompute.PATCH in due):
+            failures = self._compare(self.layer, self.group, forward, passes, due)
         # One pass may stand for a checkpoint's two only if two could stand for one.
         if may_keep and layer_recompute.PATCH in failures:
             failures[skip_recompute.PATCH] = failures[layer_recompute.PATCH]
         return failures
 
-    def _compare(self, module: Any, stock: Pass, passes: dict[str, Pass], due: frozenset[str]) -> dict[str, SkipReason]:
+    def _compare(
+        self, module: Any, within: Peers, stock: Pass, passes: dict[str, Pass], due: frozenset[str]
+    ) -> dict[str, SkipReason]:
+        """Run the passes that are due with the ranks `within`, and return the failures of all of the layer's ranks."""
         chosen = {patch: function for patch, function in passes.items() if patch in due}
         if not chosen:
             return {}
@@ -180,7 +195,11 @@ class _Checks:
         if module is not self.layer and self.layer.config.fp32_residual_connection:  # Its norms hand on 16 bits.
             hidden = hidden.to(self.layer.config.params_dtype)
         with override_attr(session, "settings", replace(session.settings, chunk_tokens=self.chunk_tokens)):
-            return numeric_check.run(Probe(module, [hidden], self.group, self.gradient_bytes), stock, chosen)
+            failures = numeric_check.run(Probe(module, [hidden], within, self.gradient_bytes), stock, chosen)
+        for patch in chosen if within != self.group else ():
+            if peers.largest(patch in failures, self.group):
+                failures.setdefault(patch, support.OTHER_RANK.found())
+        return failures
 
     def _patched(self, forward: Pass, patches: set[str], tiling: Tiling = WHOLE, **fields: Any) -> Pass:
         plan = self.plan._replace(shape=replace(self.plan.shape, tiling=tiling), patches=frozenset(patches), **fields)
@@ -213,15 +232,23 @@ class _Checks:
 
 
 class _FixedRouter(nn.Module):
-    """Sends tokens to random experts. It records no auxiliary loss or expert bias, and runs no code of the user's."""
+    """Sends tokens to random experts. It records no auxiliary loss or expert bias, and runs no code of the user's.
 
-    def __init__(self, router: nn.Module, config: Any) -> None:
+    If a patch would repeat the real router, that runs too, without gradients, so that its side effects are seen.
+    """
+
+    def __init__(self, router: nn.Module, config: Any, runs_router: bool) -> None:
         super().__init__()
         vars(self).update(router=router, config=config)
+        if runs_router:
+            self._modules["router"] = router
 
     def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         from megatron.core.transformer.moe.moe_utils import apply_router_token_dropping
 
+        for router in self.children():
+            with torch.no_grad():
+                router(hidden, *args, **kwargs)
         config, hidden_TD = self.config, hidden.flatten(0, -2)
         scores_TE = numeric_check.random_like((len(hidden_TD), config.num_moe_experts), hidden_TD.new_empty(0).float())
         chosen_TK = scores_TE.topk(config.moe_router_topk).indices
@@ -241,9 +268,11 @@ class _FixedRouter(nn.Module):
 
 
 @contextlib.contextmanager
-def _fixed_routing(moe: Any) -> Iterator[None]:
+def _fixed_routing(moe: Any, is_repeated: bool = False) -> Iterator[None]:
     # Under `unpermute` the job never runs Transformer Engine's sorts, so the check does not wait for their autotuning.
     is_fused = moe.config.moe_permute_fusion and not compat.is_supported(unpermute.PATCH, moe.config)
-    router = _FixedRouter(moe.router, moe.config)
+    # Forced routes come from a generator of their own, which a check could not put back.
+    is_forced = moe.config.moe_router_force_load_balancing or getattr(moe.config, "moe_router_force_biased", None)
+    router = _FixedRouter(moe.router, moe.config, runs_router=is_repeated and not is_forced)
     with override_attr(moe, "router", router), override_attr(moe.config, "moe_permute_fusion", is_fused):
         yield

@@ -99,6 +99,13 @@ def check_group(layer: Layer) -> Peers:
     return agreement.peers_of(batch.model, _first_moe(_checked_with(layer)))
 
 
+def voters_of(layer: Layer) -> dict[str, Peers]:
+    """Return, by patch, the ranks that run it alike in this layer."""
+    batch = running()
+    assert batch is not None
+    return agreement.voters(batch.model, moe_of(layer))
+
+
 def _checked_with(layer: Layer) -> list[Layer]:
     batch = running()
     assert batch is not None
@@ -231,8 +238,7 @@ def _needs(
 
 def _plan_micro_batch(batch: MicroBatch, hidden: Tensor) -> None:
     head_bytes = cache(partial(output_layer.expected_room, batch.model, hidden, batch.has_labels))
-    # Every rank of the stage gets here, so one collective of that group can stand for a chain of them.
-    group = peers.enclosing(agreement.peers_of(batch.model, _first_moe(mcore.layers_of(batch.model))))
+    group = agreement.peers_of(batch.model, _first_moe(mcore.layers_of(batch.model)))
     batch.hidden_shape, batch.choices = hidden.shape, _choose(batch, hidden, head_bytes, group)
     if not batch.has_backward:
         return

@@ -8,13 +8,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron_memfix.patches import integrations
 from megatron_memfix.patches.common import compat, hooks, recompute
 from megatron_memfix.patches.common.first_passes import FirstPasses
 from megatron_memfix.patches.common.hooks import Call
+from megatron_memfix.patches.common.peers import Peers
 from megatron_memfix.patches.common.plan import LayerPlan
 from megatron_memfix.patches.common.protocols import Layer
 from megatron_memfix.patches.common.spare import Agreement
@@ -35,9 +35,7 @@ Run = Callable[[Call[Layer], LayerPlan], Any]
 class Graphs(Agreement):
     """The graphs that one micro-batch keeps. Each layer has one place, whether or not this rank ever fills it."""
 
-    def __init__(
-        self, group: dist.ProcessGroup | None, passes: FirstPasses, layers: list[Layer], reserve: float
-    ) -> None:
+    def __init__(self, group: Peers, passes: FirstPasses, layers: list[Layer], reserve: float) -> None:
         super().__init__(PATCH, group, passes)
         self._members, self._reserve = [None] * len(layers), reserve
         self.places = {layer: place for place, layer in enumerate(layers)}  # of the layers that have not run yet

@@ -31,29 +31,30 @@ def test_every_rank_of_a_chain_hears_from_all_others():
     assert warm.call(_heard_in_a_ring, ranks=8) == [*expected, None, None]
 
 
-def _when_a_replica_skips_a_layer(options, settings, patch):
-    """CP groups such as {0, 4} and EP groups such as {0, 1} link ranks 0, 1, 4 and 5, which skip the first layer."""
+def _when_a_replica_skips_layers(skipped):
+    """CP groups such as {0, 4} and EP groups such as {0, 1} link ranks 0, 1, 4 and 5, which skip the first layers."""
     from megatron.core import parallel_state
 
     megatron_memfix.enable()
     sizes = {"context_parallel_size": 2, "expert_model_parallel_size": 2}
     parallel_state.initialize_model_parallel(**sizes, order="tp-ep-dp-cp-pp")
     torch.manual_seed(0)
-    model, results = build(layers=3, **sizes | options), []
+    model, results = build(layers=3, **sizes), []
 
     def forward(hidden_states, rotary_pos_emb, **_):
-        for layer in model.decoder.layers[dist.get_rank() % 4 < 2 :]:
+        for layer in model.decoder.layers[skipped * (dist.get_rank() % 4 < 2) :]:
             hidden_states, _ = layer(hidden_states, attention_mask=None, rotary_pos_emb=rotary_pos_emb)
         return hidden_states
 
     model.decoder.forward = forward
     for patches in ((), PATCH_NAMES):
-        use(*patches, **settings)
+        use(*patches, gpu_gib=0, chunk_tokens=16)
         results.append([step(model, more_per_rank=0) for _ in range(2)][-1])
     assert_same(*reversed(results))
-    return len(stats.local().totals.latest.layers[patch])
+    usage = stats.local().totals.latest
+    return len(usage.layers["moe_tiles"]) if usage else 0
 
 
-def test_a_replica_may_skip_an_moe_layer():
-    layers = warm.call(_when_a_replica_skips_a_layer, {}, {"gpu_gib": 0, "chunk_tokens": 16}, "moe_tiles", ranks=8)
-    assert layers == [2, 2, 3, 3] * 2
+@pytest.mark.parametrize("skipped", [1, 3])
+def test_a_replica_may_skip_moe_layers(skipped):
+    assert warm.call(_when_a_replica_skips_layers, skipped, ranks=8) == [3 - skipped, 3 - skipped, 3, 3] * 2

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -113,15 +114,53 @@ def test_ranks_that_share_no_group_with_the_one_that_left_stop_too():
 
 
 def _beside_a_larger_group():
-    """Only ranks 0 and 1 are in the check, and its pass has a collective with rank 2, which meets nobody."""
+    """Ranks 0 and 1 share a check, and rank 2 has its own. Only another thread may then reach all three."""
     pair, number = dist.new_group([0, 1]), torch.ones(())
-    with lockstep.Lockstep(pair if dist.get_rank() < 2 else None).one_pass():
+    steps = lockstep.Lockstep(pair if dist.get_rank() < 2 else None)
+    with pytest.raises(lockstep.ReachesOutside), steps.one_pass():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(dist.all_reduce, number).result()
         dist.all_reduce(number)
     return int(number)
 
 
-def test_a_collective_with_ranks_outside_the_check_is_not_held_back():
+def test_a_pass_launches_no_collective_with_ranks_outside_the_check():
     assert warm.call(_beside_a_larger_group, ranks=3) == [3, 3, 3]
+
+
+def _with_a_logger(options, target, line, patch, expert_ranks):
+    """Data-parallel ranks with other lengths and budgets would cut other tiles, and recompute other layers."""
+    from megatron.core import parallel_state
+
+    megatron_memfix.enable()
+    parallel_state.initialize_model_parallel(expert_model_parallel_size=expert_ranks)
+    model, results = build(**options | {"expert_model_parallel_size": expert_ranks}), []
+    edit(target, '"""\n', f'"""\n    {line}\n')
+    for patches in ((), PATCH_NAMES):
+        use(*patches, **{} if dist.get_rank() and patch == "recompute" else {"gpu_gib": 0, "chunk_tokens": 16})
+        results.append(step(model, more_per_rank=40))
+    assert_same(*reversed(results))
+    return report.snapshot()["patches"][patch]
+
+
+LOG = "torch.distributed.all_reduce(torch.ones(1))"
+FUNCTIONAL = "from torch.distributed._functional_collectives import all_reduce as reduce"
+FUNCTIONAL += "; reduce(torch.ones(1), 'sum', torch.distributed.group.WORLD).sum()"
+LOGGERS = {
+    "the MLP": (DENSE, MLP, LOG, "mlp_tiles", 1),
+    "a guarded logger": (DENSE, MLP, f"with __import__('contextlib').suppress(Exception): {LOG}", "mlp_tiles", 1),
+    "a functional collective": (DENSE, MLP, FUNCTIONAL, "mlp_tiles", 1),
+    "a shared expert": ({"moe_shared_expert_intermediate_size": 32}, MLP, LOG, "mlp_tiles", 2),
+    "attention beside experts": ({}, ATTENTION, LOG, "attention_tiles", 2),
+    "the experts": ({}, EXPERTS, LOG, "moe_tiles", 1),
+    "the router": ({}, f"{CORE}.moe.router:TopKRouter.forward", LOG, "recompute", 1),
+}
+
+
+@pytest.mark.parametrize("name", LOGGERS)
+def test_a_job_trains_as_stock_when_an_edit_reduces_over_all_ranks(name):
+    for row in warm.call(_with_a_logger, *LOGGERS[name], ranks=2):
+        assert not row["calls"] and numeric_check.OTHER_RANKS in row["reason"]
 
 
 def _with_a_silent_peer():
