@@ -19,7 +19,8 @@ PLAIN_TESTS := tests/distributed/test_support_options.py tests/distributed/test_
 	tests/distributed/test_skipping.py tests/distributed/test_sparse_attention.py tests/distributed/test_minor_hooks.py \
 	tests/distributed/test_users_code.py tests/distributed/test_deepseek_v4.py tests/distributed/test_skip_recompute.py \
 	tests/distributed/test_deepep.py tests/distributed/test_one_rank_alone.py tests/distributed/test_lockstep.py \
-	tests/distributed/test_numeric_check.py::test_a_checked_run_equals_an_unchecked_one_bit_for_bit
+	tests/distributed/test_numeric_check.py::test_a_checked_run_equals_an_unchecked_one_bit_for_bit \
+	tests/distributed/test_numeric_check.py::test_an_observer_sees_what_it_sees_under_stock
 PLAIN_STACKS := stack-core-0.15 stack-core-0.20 stack-core-0.21
 STACK_TESTS ?= $(SWIFT_TESTS) $(PLAIN_TESTS)
 $(PLAIN_STACKS): export PLAIN_PROGRAM_ONLY = 1

@@ -141,7 +141,7 @@ class _WholeLayer(tiled_function.TiledFunction):
         return tiled_function.differentiate(self._recompute, sums, inputs, needs_grad, grads)
 
     def _recompute(self, hidden: Tensor) -> tuple[Tensor, ...]:
-        with self._random._fork_rng(), self._rotary(), self._scales.recompute():
+        with self._random._fork_rng(), self._rotary(), self._scales.recompute(), recompute.unobserved():
             self._random._set_all_rng_states(*self._random_states)
             result = self._checkpoint(hidden)
         return result[:1] if isinstance(result, tuple) else (result,)

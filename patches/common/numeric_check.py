@@ -302,6 +302,7 @@ def _without_trace(probe: Probe) -> Iterator[None]:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(quantisation.switched_off())
         stack.enter_context(recompute.suspended())
+        stack.enter_context(recompute.unobserved())
         stack.enter_context(session.set_aside(stats.Stats, offload.Queue, pinned.PinnedPool, oom.Whereabouts))
         stack.callback(lambda: pinned.pool().unpin_idle())
         stats.local().table_is_near = True  # This silences the warnings of patches at work.

@@ -20,15 +20,26 @@ class Chain(NamedTuple):
     outer: dist.ProcessGroup  # the larger of the two
     inner: dist.ProcessGroup
     stage: dist.ProcessGroup  # It holds them all, and perhaps others that take no part.
+    crossings: int  # the most inner groups that a message must cross
 
 
 Peers: TypeAlias = dist.ProcessGroup | Chain | None
 
 
+def linked(outer: dist.ProcessGroup, inner: dist.ProcessGroup, stage: dist.ProcessGroup) -> Chain:
+    """Return the ranks that these groups link. It is a collective, which finds how far apart those ranks are."""
+    longest = Chain(outer, inner, stage, stage.size() // outer.size() - 1)  # No path enters an outer group twice.
+    heard, crossings = largest_of_each((torch.arange(stage.size()) == stage.rank()).int(), outer), 0
+    for step in range(1, longest.crossings + 1):
+        before, heard = heard.clone(), largest_of_each(largest_of_each(heard, inner), outer)
+        crossings = crossings if heard.equal(before) else step
+    return longest._replace(crossings=largest(crossings, longest))
+
+
 def groups_of(peers: Peers) -> list[dist.ProcessGroup]:
     """Return the groups to reduce in, in order, for every rank to hear from all others. A lone rank has none."""
-    if isinstance(peers, Chain):  # No path between two ranks needs to cross an outer group twice.
-        return [peers.outer, *[peers.inner, peers.outer] * (peers.stage.size() // peers.outer.size() - 1)]
+    if isinstance(peers, Chain):
+        return [peers.outer, *[peers.inner, peers.outer] * peers.crossings]
     return [] if peers is None or peers.size() == 1 else [peers]
 
 

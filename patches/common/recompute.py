@@ -6,6 +6,7 @@ without a graph, and again in backward.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -117,3 +118,9 @@ def record_of(module: object, kind: type[Record]) -> Record:
     """Return the record for this call of a module: a new `kind()`, or in a recompute that of the forward pass."""
     checkpoint = current()
     return kind() if checkpoint is None else checkpoint.record_of(module, kind)
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """Hide a pass that stock would not run from the tensor observers of megatron-core 0.20 and later."""
+    observation = sys.modules.get("megatron.core.tensor_observation")
+    return observation.suspend_tensor_observations() if observation else nullcontext()

@@ -115,7 +115,7 @@ def _around(first: dist.ProcessGroup, second: dist.ProcessGroup, stage: dist.Pro
     """Return the larger of the two groups where they nest on every rank, or else the ranks that they link."""
     inner, outer = sorted((first, second), key=lambda group: group.size())
     is_inside = set(dist.get_process_group_ranks(inner)) <= set(dist.get_process_group_ranks(outer))
-    return outer if is_inside and outer.size() % inner.size() == 0 else peers.Chain(outer, inner, stage)
+    return outer if is_inside and outer.size() % inner.size() == 0 else peers.linked(outer, inner, stage)
 
 
 @cache

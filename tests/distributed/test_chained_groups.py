@@ -22,7 +22,8 @@ def _heard_in_a_ring():
     )
     if dist.get_rank() > 5:
         return None
-    chain = peers.Chain(outer, inner, dist.group.WORLD)
+    chain = peers.linked(outer, inner, dist.group.WORLD)
+    assert peers.groups_of(chain) == [outer, inner, outer]
     return peers.largest(dist.get_rank(), chain), peers.gathered([dist.get_rank()], chain).flatten().tolist()
 
 

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import random
+import sys
 import threading
 
 import pytest
@@ -398,3 +399,26 @@ def test_a_pass_that_fails_on_one_rank_ends_on_all(does, in_pass, own, others):
 
 def test_a_graph_that_a_thread_is_about_to_drop_is_no_cause():
     assert warm.call(_when_one_rank_alone, "lends its graph to a thread", 0, ranks=2) == [{}, {}]
+
+
+def _observations():
+    """Return the router's observed tensors under stock, and in a step that is checked and recomputed."""
+    model, seen = build(), []
+    if (observation := sys.modules.get("megatron.core.tensor_observation")) is None:
+        return None
+    for patches in ((), PATCH_NAMES):
+        use(*patches, gpu_gib=0)
+        seen.append([])
+        with observation.capture_tensor_observations(
+            lambda owner, _, __, tensor, *___: seen[-1].append((owner.layer_number, len(tensor))), {"router_logits"}
+        ):
+            step(model)
+    assert report.snapshot()["patches"]["recompute"]["calls"]
+    return seen
+
+
+def test_an_observer_sees_what_it_sees_under_stock():
+    (seen,) = warm.call(_observations)
+    if seen is None:
+        pytest.skip("This megatron-core has no tensor observers.")
+    assert seen == [[(1, 48), (2, 48)]] * 2

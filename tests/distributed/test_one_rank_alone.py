@@ -1,5 +1,6 @@
 """Programs that change something on one rank, after the ranks have agreed on a micro-batch. None may hang."""
 
+import contextlib
 import sys
 from types import ModuleType
 
@@ -99,9 +100,10 @@ def switches_the_last_layer_before_backward(model):
 
 
 def observes_the_logits(model):
-    """Only megatron-core 0.20 and later have observers, so this stands in for the one question that the plugin asks."""
+    """Only megatron-core 0.20 and later have observers, so this stands in for what the plugin calls."""
     observation = sys.modules.setdefault(name := "megatron.core.tensor_observation", ModuleType(name))
     observation.is_observing_tensor = lambda kind: (kind, dist.get_rank()) == ("output_logits", 0)
+    vars(observation).setdefault("suspend_tensor_observations", contextlib.nullcontext)
 
 
 def _build(options):
