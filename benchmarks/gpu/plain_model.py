@@ -32,7 +32,7 @@ class PlainModel:
         self.model = GPTModel(config, spec, scale.vocabulary, self.tokens, position_embedding_type="rope").cuda()
         _draw_weights(self.model)
         if scale.experts:
-            _fix_routing(self.model, self.tokens)
+            _fix_routing(self.model)
         if dtype == torch.float32:
             for layer in self.model.decoder.layers:
                 layer.self_attention.core_attention.forward = _attention_in_fp32
@@ -126,14 +126,12 @@ def _draw_weights(model: nn.Module) -> None:
         weight.copy_((1 + noise / 10 if weight.dim() == 1 else noise / weight.shape[-1] ** 0.5).bfloat16())
 
 
-def _fix_routing(model: Any, tokens: int) -> None:
+def _fix_routing(model: nn.Module) -> None:
     """A token whose top-k flipped with a rounding would add an error that hides every other.
 
     The routers still learn, from the logits of the experts that are left to them.
     """
-    experts, top_k = model.config.num_moe_experts, model.config.moe_router_topk
-    barred_T1E = ~routing.routing_map(tokens, experts, experts, top_k, skew=1).cuda()[:, None]
-    routing.bar(model, barred_T1E)
+    routing.bar(model)
     routing.impose(model, skew=1)  # Fake tensors cannot find the same top-k by themselves.
 
 

@@ -50,12 +50,23 @@ def impose(model: nn.Module, skew: float) -> None:
             manager.setup_metadata = partial(_route_by_the_map, manager, manager.setup_metadata)
 
 
-def bar(model: nn.Module, barred_T1E: Tensor) -> None:
-    """Keeps each token from these experts. The same change from outside the package would count as a user's code."""
+def bar(model: nn.Module) -> None:
+    """Keeps each token from all experts but those of the even routing, at any length, since the checks have their own.
+
+    The same change from outside the package would count as a user's code.
+    """
     from megatron.core.transformer.moe.router import Router
 
+    config: Any = model.config
+    experts = config.num_moe_experts
+
+    @lru_cache(maxsize=1)
+    def barred(tokens: int, device: torch.device) -> Tensor:
+        return ~routing_map(tokens, experts, experts, config.moe_router_topk, skew=1).to(device)
+
     def gating(stock: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        return stock(hidden).masked_fill(barred_T1E, -torch.inf)
+        logits = stock(hidden)
+        return logits.masked_fill(barred(logits.numel() // experts, logits.device).view_as(logits), -torch.inf)
 
     for module in model.modules():
         if isinstance(module, Router):
