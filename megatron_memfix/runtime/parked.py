@@ -6,6 +6,8 @@ no hook to be right. Compiled extensions and a few of torch's constructors bypas
 fetch before those of upstream.
 
 A tensor never leaves while a view, an alias or an autograd graph holds it. So nothing is freed under its reader.
+A running call holds no alias by itself, so `__torch_function__` takes one. That is why tensors that another thread uses
+keep the changed class even while they are not watched.
 """
 
 from __future__ import annotations
@@ -71,6 +73,8 @@ class Block:
         self._versions: list[int] = []
         self._copied: torch.cuda.Event | None = None
         self._is_pending = False  # No stream has waited for the latest copy yet.
+        self._thread = threading.get_ident()
+        self._has_other_threads = False
         self.measure()
 
     def __reduce__(self) -> tuple:
@@ -104,8 +108,7 @@ class Block:
             self._watched = {each: place for place, each in enumerate(tensors)}
             self._versions = [each._version for each in tensors]
         for each in tensors:
-            vars(each)[ATTRIBUTE] = self
-            each.__class__ = _WATCHING[type(each)]
+            self.watch(each)
         return True
 
     @_locked
@@ -146,10 +149,25 @@ class Block:
         """Fetch it and stop watching it, since it may change unseen. Its next departure writes it back."""
         self.fetch()
         for each in self._watched:
-            del vars(each)[ATTRIBUTE]
-            each.__class__ = _PLAIN.get(type(each), type(each))
+            self.unwatch(each)
             self.is_blank = False
         self._watched = {}
+
+    def watch(self, tensor: Tensor) -> None:
+        """Have the tensor's calls fetch it, if it is one of those that move."""
+        if tensor in self._watched:
+            vars(tensor)[ATTRIBUTE] = self
+            tensor.__class__ = _WATCHING[_plain_class(tensor)]
+
+    def unwatch(self, tensor: Tensor) -> None:
+        """Let the tensor's calls pass, with no effect on this block."""
+        vars(tensor).pop(ATTRIBUTE, None)
+        if not self._has_other_threads:
+            tensor.__class__ = _plain_class(tensor)
+
+    def note_caller(self) -> None:
+        """Remember if a thread other than the trainer's is calling. Autograd's threads work for the trainer."""
+        self._has_other_threads |= threading.get_ident() != self._thread and not torch_compat.is_in_backward()
 
     def drop_stale_copy(self) -> None:
         """Let go of a shared copy that may be out of date, so that a node does not hold several versions of it."""
@@ -158,6 +176,7 @@ class Block:
 
     def close(self) -> None:
         """Fetch it, and give its place on the host back."""
+        self._has_other_threads = False
         self.forget()
         self._release_copy()
 
@@ -175,8 +194,9 @@ class Block:
         device = torch.empty(0, device=torch.cuda.current_device()).device
         return [
             each
-            for each in dict.fromkeys(found for found in self.tensors() if type(found) in _WATCHING)
-            if not each.is_inference()
+            for each in dict.fromkeys(found for found in self.tensors() if _plain_class(found) in _WATCHING)
+            if not block_of(each)
+            and not each.is_inference()
             and each.device == device
             and 0 < each.nbytes == each.untyped_storage().nbytes()
             and each.is_contiguous()
@@ -237,18 +257,17 @@ def fetch(tensors: Iterable[object]) -> list[Block]:
 
 @contextlib.contextmanager
 def read_by_extension(tensors: Iterable[object]) -> Iterator[None]:
-    """Fetch these tensors, and show them in their own class to code that only reads them."""
+    """Fetch these tensors, and let the calls of code that only reads them pass."""
     with _locked:
-        watched = [each for each in tensors if block_of(each)]
+        watched: dict[Any, Block] = {each: block for each in tensors if (block := block_of(each))}
         fetch(watched)
-        for each in watched:
-            each.__class__ = _PLAIN[type(each)]
+        for each, block in watched.items():
+            block.unwatch(each)
         try:
             yield
         finally:
-            for each in watched:
-                if ATTRIBUTE in vars(each):
-                    each.__class__ = _WATCHING[type(each)]
+            for each, block in watched.items():
+                block.watch(each)
 
 
 def forget_addresses() -> None:
@@ -282,8 +301,9 @@ class _Watching:
             if args and _changes_nothing(name, function, args, kwargs):
                 return args[0]
             with _locked:
-                watched = [each for each in tree_leaves((args, kwargs)) if block_of(each)]
+                watched: list[Any] = [each for each in tree_leaves((args, kwargs)) if isinstance(each, _Watching)]
                 for block in fetch(watched):
+                    block.note_caller()
                     if name not in _READERS or "out" in kwargs:
                         block.forget()
                 aliases = [each.detach() for each in watched]  # These keep them on the device during the call.
@@ -292,10 +312,12 @@ class _Watching:
             return function(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict) -> Any:
-        return _unwatched(self).__deepcopy__(memo)
+        with _in_plain_class(self) as plain:
+            return plain.__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _unwatched(self).__reduce_ex__(protocol)
+        with _in_plain_class(self) as plain:
+            return plain.__reduce_ex__(protocol)
 
 
 class WatchedTensor(_Watching, Tensor):
@@ -324,10 +346,23 @@ def _changes_nothing(name: str, function: Any, args: tuple, kwargs: dict) -> boo
     return empty is not None and function(empty, *args[1:], **kwargs) is empty
 
 
-def _unwatched(tensor: Any) -> Any:
-    for block in fetch([tensor]):
-        block.forget()
-    return tensor
+def _plain_class(tensor: object) -> Any:
+    return _PLAIN.get(type(tensor), type(tensor))
+
+
+@contextlib.contextmanager
+def _in_plain_class(tensor: Any) -> Iterator[Any]:
+    """Fetch a tensor, and show it to code that makes another of its class."""
+    with _locked:
+        for block in fetch([tensor]):
+            block.note_caller()
+            block.forget()
+        kept, tensor.__class__ = type(tensor), _plain_class(tensor)
+        try:
+            yield tensor
+        finally:
+            if kept in _PLAIN:
+                tensor.__class__ = kept
 
 
 def _placeholder(dtype: torch.dtype) -> Tensor:

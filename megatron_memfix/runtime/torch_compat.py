@@ -39,7 +39,7 @@ def is_available(need: Need) -> bool:
         Need.BACKWARD_PLAN: lambda: (torch._C._will_engine_execute_node, Variable._execution_engine.queue_callback),
         Need.STORE: lambda: (dist.distributed_c10d._get_default_store, dist.distributed_c10d._world.pg_map),
         Need.BACKENDS: lambda: (dist.distributed_c10d._world.pg_map, dist.ProcessGroup._get_backend),
-        Need.USE_COUNTS: lambda: (is_unshared(leaf), torch._C._set_storage_data_ptr_access_error_msg),
+        Need.USE_COUNTS: lambda: (is_unshared(leaf), is_in_backward(), torch._C._set_storage_data_ptr_access_error_msg),
         Need.DEVICE_ASSERTIONS: lambda: torch.ops.aten._assert_async.msg,
         Need.PINNED_CACHE: lambda: torch.backends.cuda.is_built() and torch._C._host_emptyCache,
     }
@@ -117,6 +117,11 @@ def is_unshared(tensor: Any) -> bool:
     """Return whether no graph holds this tensor, and no other tensor its memory."""
     storage = tensor.untyped_storage()  # This object is the storage's second holder.
     return tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def is_in_backward() -> bool:
+    """Return whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def as_plain_tensors() -> AbstractContextManager[None]:

@@ -141,6 +141,7 @@ def test_a_call_that_cannot_fetch_raises_and_names_the_fix():
 
 def _read_from_a_thread():
     (module, block), (twin, _) = linear(), linear()
+    assert block.leave()
     sys.setswitchinterval(1e-6)
     with ThreadPoolExecutor(1) as pool:
         sums = pool.submit(lambda: {float(module.weight.sum()) for _ in range(500)})
@@ -151,6 +152,51 @@ def _read_from_a_thread():
 
 def test_another_thread_may_read_while_it_moves():
     assert warm.call(_read_from_a_thread) == [True]
+
+
+def _leave_during_another_threads_call(meanwhile):
+    (module, block), (twin, _), departures = linear(), linear(), []
+
+    class Dimension:
+        def __index__(self):  # torch asks for this once it has chosen whether to run `__torch_function__`.
+            departures.append(block.leave())
+            return 0
+
+    with ThreadPoolExecutor(1) as pool:
+        assert block.leave()
+        pool.submit(module.weight.sum).result()
+        if meanwhile != "nothing":
+            assert block.leave()
+            block.forget() if meanwhile == "step" else copy.deepcopy(module)
+        sums = pool.submit(module.weight.sum, [Dimension()]).result()
+    return departures[-1], torch.equal(sums, twin.weight.sum(0)), block.leave()
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "step", "deepcopy"])
+def test_a_tensor_stays_until_another_threads_call_has_ended(meanwhile):
+    assert warm.call(_leave_during_another_threads_call, meanwhile) == [(False, True, True)]
+
+
+def _read_by_an_extension(reader):
+    module, block = linear()
+    assert block.leave()
+    if reader == "thread":
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(module.weight.sum).result()
+    else:
+        module.weight.sum()
+    assert block.leave()
+    with parked.read_by_extension([module.weight]):
+        is_plain = type(module.weight) is nn.Parameter
+        module.weight.data.sum()
+    is_current = parked.on_host(module.weight) is not module.weight
+    block.close()
+    return is_plain, is_current, type(module.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("reader", ["trainer", "thread"])
+def test_an_extension_sees_a_plain_tensor_unless_another_thread_reads_it(reader):
+    assert warm.call(_read_by_an_extension, reader) == [(reader == "trainer", True, True)]
 
 
 def _take_its_address():
