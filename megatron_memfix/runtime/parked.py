@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,7 +55,7 @@ class _State:
     # Each direction has its own stream, so that one chunk can arrive while another leaves.
     inbound: torch.cuda.Stream = field(default_factory=lambda: torch.cuda.Stream())
     outbound: torch.cuda.Stream = field(default_factory=lambda: torch.cuda.Stream())
-    is_held_still: bool = False
+    holder: int | None = None  # the thread that is in `held_still`
     addressed: list[Tensor] = field(default_factory=list)  # aliases of the tensors whose addresses have been taken
 
 
@@ -176,8 +177,11 @@ class Block:
 
     def close(self) -> None:
         """Fetch it, and give its place on the host back."""
-        self._has_other_threads = False
         self.forget()
+        if self._has_other_threads:
+            self._has_other_threads = False
+            for each in self._members():
+                self.unwatch(each)
         self._release_copy()
 
     def on_host(self, tensor: Tensor) -> Tensor:
@@ -279,11 +283,11 @@ def forget_addresses() -> None:
 def held_still() -> Iterator[None]:
     """Turn `tensor.data = tensor.data.to(...)` into a departure, for code that offloads tensors by itself."""
     state = session.state(_State)
-    outer, state.is_held_still = state.is_held_still, True
+    outer, state.holder = state.holder, threading.get_ident()
     try:
         yield
     finally:
-        state.is_held_still = outer
+        state.holder = outer
 
 
 class _Watching:
@@ -301,23 +305,21 @@ class _Watching:
             if args and _changes_nothing(name, function, args, kwargs):
                 return args[0]
             with _locked:
-                watched: list[Any] = [each for each in tree_leaves((args, kwargs)) if isinstance(each, _Watching)]
-                for block in fetch(watched):
+                tensors: list[Any] = [each for each in tree_leaves((args, kwargs)) if isinstance(each, _Watching)]
+                for block in (blocks := fetch(tensors)):
                     block.note_caller()
                     if name not in _READERS or "out" in kwargs:
                         block.forget()
-                aliases = [each.detach() for each in watched]  # These keep them on the device during the call.
-            if name == "data_ptr":  # Code that tells tensors apart by their addresses must not see one twice.
+                aliases = [each.detach() for each in tensors]  # These keep them on the device during the call.
+            if name == "data_ptr" and blocks:  # Code that tells tensors apart by address must not see one twice.
                 session.state(_State).addressed += aliases
             return function(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict) -> Any:
-        with _in_plain_class(self) as plain:
-            return plain.__deepcopy__(memo)
+        return deepcopy(_in_plain_class(self), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        with _in_plain_class(self) as plain:
-            return plain.__reduce_ex__(protocol)
+        return _in_plain_class(self).__reduce_ex__(protocol)
 
 
 class WatchedTensor(_Watching, Tensor):
@@ -339,7 +341,7 @@ def _changes_nothing(name: str, function: Any, args: tuple, kwargs: dict) -> boo
         return False
     if name in ("data", "copy_") and len(args) > 1:
         return args[1] is tensor
-    if name in ("data", "to") and session.state(_State).is_held_still:
+    if name in ("data", "to") and session.state(_State).holder == threading.get_ident():
         with contextlib.suppress(host_ledger.HostFull):
             return block.leave()
     empty = tensor.new_empty(0) if name in _CONVERSIONS and "memory_format" not in kwargs else None
@@ -350,19 +352,17 @@ def _plain_class(tensor: object) -> Any:
     return _PLAIN.get(type(tensor), type(tensor))
 
 
-@contextlib.contextmanager
-def _in_plain_class(tensor: Any) -> Iterator[Any]:
-    """Fetch a tensor, and show it to code that makes another of its class."""
-    with _locked:
-        for block in fetch([tensor]):
-            block.note_caller()
-            block.forget()
-        kept, tensor.__class__ = type(tensor), _plain_class(tensor)
-        try:
-            yield tensor
-        finally:
-            if kept in _PLAIN:
-                tensor.__class__ = kept
+@_locked
+def _in_plain_class(tensor: Any) -> Any:
+    """Fetch a tensor, and return it in its own class. Where it keeps the changed one, return an alias like it."""
+    for block in fetch([tensor]):
+        block.note_caller()
+        block.forget()
+    if type(tensor) not in _PLAIN:
+        return tensor
+    alias = tensor.data
+    alias.__class__, alias.__dict__, alias.grad = _plain_class(tensor), vars(tensor), tensor.grad
+    return alias.requires_grad_(tensor.requires_grad)
 
 
 def _placeholder(dtype: torch.dtype) -> Tensor:
