@@ -5,9 +5,9 @@ A parked tensor keeps its identity, shape, dtype and device, but has no data. It
 no hook to be right. Compiled extensions and a few of torch's constructors bypass that, and get an error. The patches
 fetch before those of upstream.
 
-A tensor never leaves while a view, an alias or an autograd graph holds it. So nothing is freed under its reader.
-A running call holds no alias by itself, so `__torch_function__` takes one. That is why tensors that another thread uses
-keep the changed class even while they are not watched.
+A tensor never leaves while a view, an alias or an autograd graph holds it. A running method holds no alias by itself,
+so `__torch_function__` takes one. That is why tensors that another thread uses keep the changed class even while they
+are not watched. A method that began before the class changed goes unseen, and its memory can be freed under it.
 """
 
 from __future__ import annotations
