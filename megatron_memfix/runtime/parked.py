@@ -5,9 +5,8 @@ A parked tensor keeps its identity, shape, dtype and device, but has no data. It
 no hook to be right. Compiled extensions and a few of torch's constructors bypass that, and get an error. The patches
 fetch before those of upstream.
 
-A tensor never leaves while a view, an alias or an autograd graph holds it. A running method holds no alias by itself,
-so `__torch_function__` takes one. That is why tensors that another thread uses keep the changed class even while they
-are not watched. A method that began before the class changed goes unseen, and its memory can be freed under it.
+A tensor never leaves while a view, an alias or an autograd graph holds it, nor during another thread's call on it. A
+call that finds the changed class takes an alias. One that found the plain class is known from `thread_calls`.
 """
 
 from __future__ import annotations
@@ -15,7 +14,6 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,12 +22,12 @@ import wrapt
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from megatron_memfix.runtime import host_copy, host_ledger, torch_compat
+from megatron_memfix.runtime import host_copy, host_ledger, thread_calls, torch_compat
 from megatron_memfix.runtime.host_copy import HostCopy, SharedCopy
 from megatron_memfix.runtime.session import session
 from megatron_memfix.runtime.torch_compat import Need, as_plain_tensors
 
-NEEDS = Need.USE_COUNTS, Need.PINNED_CACHE
+NEEDS = Need.USE_COUNTS, Need.PINNED_CACHE, Need.FUNCTION_MODES
 ATTRIBUTE = "_memfix_block"
 BYPASSED = (
     "megatron-memfix: this tensor waits on the host, since the card lacks room for it, and this call cannot fetch it. "
@@ -74,12 +72,14 @@ class Block:
         self._versions: list[int] = []
         self._copied: torch.cuda.Event | None = None
         self._is_pending = False  # No stream has waited for the latest copy yet.
-        self._thread = threading.get_ident()
-        self._has_other_threads = False
         self.measure()
 
     def __reduce__(self) -> tuple:
         return type(None), ()  # A tensor that was given a parked one's attributes is not parked.
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self._watched)
 
     def measure(self) -> None:
         """Count its tensors again, after some have been made or given to others."""
@@ -99,17 +99,24 @@ class Block:
         with as_plain_tensors():
             if self.is_away or (self._watched and self._versions == [each._version for each in self._watched]):
                 return True
-            self.forget()
+            self.mark_stale()
             tensors = self._members()
-            if not tensors or not all(map(torch_compat.is_unshared, tensors)):
+            if not tensors or not _are_idle(tensors):
                 return False
-            if not self.is_blank:
-                self._write_back(tensors)
-            self.size = sum(each.nbytes for each in tensors)
+            for each in self._watched.keys() - tensors:
+                _unwatch(each)
             self._watched = {each: place for place, each in enumerate(tensors)}
-            self._versions = [each._version for each in tensors]
-        for each in tensors:
-            self.watch(each)
+            for each in tensors:
+                self.watch(each)
+            with contextlib.ExitStack() as unless_copied:
+                unless_copied.callback(self.forget)
+                if not _are_idle(tensors):  # A call may have begun before the class changed. Later ones wait.
+                    return False
+                self._versions = [each._version for each in tensors]
+                if not self.is_blank:
+                    self._write_back(tensors)
+                unless_copied.pop_all()
+            self.size = sum(each.nbytes for each in tensors)
         return True
 
     @_locked
@@ -146,12 +153,18 @@ class Block:
         self._wait()
 
     @_locked
-    def forget(self) -> None:
-        """Fetch it and stop watching it, since it may change unseen. Its next departure writes it back."""
+    def mark_stale(self) -> None:
+        """Fetch it, since it may change unseen. Its next departure writes it back."""
         self.fetch()
+        if self._watched:
+            self._versions, self.is_blank = [-1] * len(self._watched), False
+
+    @_locked
+    def forget(self) -> None:
+        """Mark it stale and stop watching it, so that its tensors' calls cost nothing more."""
+        self.mark_stale()
         for each in self._watched:
-            self.unwatch(each)
-            self.is_blank = False
+            _unwatch(each)
         self._watched = {}
 
     def watch(self, tensor: Tensor) -> None:
@@ -159,16 +172,6 @@ class Block:
         if tensor in self._watched:
             vars(tensor)[ATTRIBUTE] = self
             tensor.__class__ = _WATCHING[_plain_class(tensor)]
-
-    def unwatch(self, tensor: Tensor) -> None:
-        """Let the tensor's calls pass, with no effect on this block."""
-        vars(tensor).pop(ATTRIBUTE, None)
-        if not self._has_other_threads:
-            tensor.__class__ = _plain_class(tensor)
-
-    def note_caller(self) -> None:
-        """Remember if a thread other than the trainer's is calling. Autograd's threads work for the trainer."""
-        self._has_other_threads |= threading.get_ident() != self._thread and not torch_compat.is_in_backward()
 
     def drop_stale_copy(self) -> None:
         """Let go of a shared copy that may be out of date, so that a node does not hold several versions of it."""
@@ -178,10 +181,6 @@ class Block:
     def close(self) -> None:
         """Fetch it, and give its place on the host back."""
         self.forget()
-        if self._has_other_threads:
-            self._has_other_threads = False
-            for each in self._members():
-                self.unwatch(each)
         self._release_copy()
 
     def on_host(self, tensor: Tensor) -> Tensor:
@@ -199,7 +198,7 @@ class Block:
         return [
             each
             for each in dict.fromkeys(found for found in self.tensors() if _plain_class(found) in _WATCHING)
-            if not block_of(each)
+            if block_of(each) in (None, self)
             and not each.is_inference()
             and each.device == device
             and 0 < each.nbytes == each.untyped_storage().nbytes()
@@ -262,16 +261,19 @@ def fetch(tensors: Iterable[object]) -> list[Block]:
 @contextlib.contextmanager
 def read_by_extension(tensors: Iterable[object]) -> Iterator[None]:
     """Fetch these tensors, and let the calls of code that only reads them pass."""
-    with _locked:
+    with _locked, thread_calls.witnessing() as used:
         watched: dict[Any, Block] = {each: block for each in tensors if (block := block_of(each))}
         fetch(watched)
-        for each, block in watched.items():
-            block.unwatch(each)
+        for each in watched:
+            _unwatch(each)
         try:
             yield
         finally:
             for each, block in watched.items():
                 block.watch(each)
+            for each, block in watched.items():
+                if id(each) in used:  # Another thread's call has passed too, and may write.
+                    block.forget()
 
 
 def forget_addresses() -> None:
@@ -307,19 +309,19 @@ class _Watching:
             with _locked:
                 tensors: list[Any] = [each for each in tree_leaves((args, kwargs)) if isinstance(each, _Watching)]
                 for block in (blocks := fetch(tensors)):
-                    block.note_caller()
                     if name not in _READERS or "out" in kwargs:
-                        block.forget()
+                        # The trainer's calls are not recorded, so another thread can only send off what is watched.
+                        (block.mark_stale if thread_calls.is_recorded() else block.forget)()
                 aliases = [each.detach() for each in tensors]  # These keep them on the device during the call.
             if name == "data_ptr" and blocks:  # Code that tells tensors apart by address must not see one twice.
                 session.state(_State).addressed += aliases
             return function(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict) -> Any:
-        return deepcopy(_in_plain_class(self), memo)
+        return _unwatched(self).__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _in_plain_class(self).__reduce_ex__(protocol)
+        return _unwatched(self).__reduce_ex__(protocol)
 
 
 class WatchedTensor(_Watching, Tensor):
@@ -352,17 +354,21 @@ def _plain_class(tensor: object) -> Any:
     return _PLAIN.get(type(tensor), type(tensor))
 
 
+def _are_idle(tensors: Sequence[Tensor]) -> bool:
+    """Return whether nothing holds or uses these tensors. Calls come first, since one that ends may leave an alias."""
+    return thread_calls.in_use().isdisjoint(map(id, tensors)) and all(map(torch_compat.is_unshared, tensors))
+
+
+def _unwatch(tensor: Tensor) -> None:
+    vars(tensor).pop(ATTRIBUTE, None)
+    tensor.__class__ = _plain_class(tensor)
+
+
 @_locked
-def _in_plain_class(tensor: Any) -> Any:
-    """Fetch a tensor, and return it in its own class. Where it keeps the changed one, return an alias like it."""
+def _unwatched(tensor: Any) -> Any:
     for block in fetch([tensor]):
-        block.note_caller()
         block.forget()
-    if type(tensor) not in _PLAIN:
-        return tensor
-    alias = tensor.data
-    alias.__class__, alias.__dict__, alias.grad = _plain_class(tensor), vars(tensor), tensor.grad
-    return alias.requires_grad_(tensor.requires_grad)
+    return tensor
 
 
 def _placeholder(dtype: torch.dtype) -> Tensor:

@@ -5,8 +5,6 @@ import gc
 import io
 import os
 import random
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -87,15 +85,8 @@ def values(result):
     return result.tolist() if hasattr(result, "tolist") else result
 
 
-def read_on_the_host(module, block, reader="thread"):
-    assert block.leave()
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(module.weight.sum).result() if reader == "thread" else module.weight.sum()
-
-
-def _use_at_random(reader):
+def _use_at_random():
     (module, block), (twin, _), draw = linear(), linear(), random.Random(0)
-    read_on_the_host(module, block, reader)
     with DelayedCopies() as copies:
         for use in draw.sample(USES * 6, 6 * len(USES)):
             assert block.leave()
@@ -106,9 +97,8 @@ def _use_at_random(reader):
     return copies.delayed
 
 
-@pytest.mark.parametrize("reader", ["trainer", "thread"])
-def test_any_use_of_a_parked_tensor_gives_what_it_would_have(reader):
-    assert warm.call(_use_at_random, reader)[0] > 200
+def test_any_use_of_a_parked_tensor_gives_what_it_would_have():
+    assert warm.call(_use_at_random)[0] > 200
 
 
 def _ask_without_fetching():
@@ -147,88 +137,16 @@ def test_a_call_that_cannot_fetch_raises_and_names_the_fix():
     warm.call(_bypass)
 
 
-def _read_from_a_thread():
-    (module, block), (twin, _) = linear(), linear()
-    assert block.leave()
-    sys.setswitchinterval(1e-6)
-    with ThreadPoolExecutor(1) as pool:
-        sums = pool.submit(lambda: {float(module.weight.sum()) for _ in range(500)})
-        while not sums.done():
-            block.leave()
-    return sums.result() == {float(twin.weight.sum())}
-
-
-def test_another_thread_may_read_while_it_moves():
-    assert warm.call(_read_from_a_thread) == [True]
-
-
-def _leave_during_another_threads_call(meanwhile):
-    (module, block), (twin, _), departures = linear(), linear(), []
-
-    class Dimension:
-        def __index__(self):  # torch asks for this once it has chosen whether to run `__torch_function__`.
-            departures.append(block.leave())
-            return 0
-
-    read_on_the_host(module, block)
-    if meanwhile != "nothing":
-        assert block.leave()
-        block.forget() if meanwhile == "step" else copy.deepcopy(module)
-    with ThreadPoolExecutor(1) as pool:
-        sums = pool.submit(module.weight.sum, [Dimension()]).result()
-    return departures[-1], torch.equal(sums, twin.weight.sum(0)), block.leave()
-
-
-@pytest.mark.parametrize("meanwhile", ["nothing", "step", "deepcopy"])
-def test_a_tensor_stays_until_another_threads_call_has_ended(meanwhile):
-    assert warm.call(_leave_during_another_threads_call, meanwhile) == [(False, True, True)]
-
-
-def _read_by_an_extension(reader):
+def _read_by_an_extension():
     module, block = linear()
-    read_on_the_host(module, block, reader)
     assert block.leave()
     with parked.read_by_extension([module.weight]):
         is_plain = type(module.weight) is nn.Parameter
-        module.weight.data_ptr()
-    is_current = parked.on_host(module.weight) is not module.weight
-    assert block.leave()
-    block.forget()
-    block.close()
-    return is_plain, is_current, type(module.weight) is nn.Parameter
+    return is_plain, parked.on_host(module.weight) is not module.weight
 
 
-@pytest.mark.parametrize("reader", ["trainer", "thread"])
-def test_an_extension_sees_a_plain_tensor_unless_another_thread_reads_it(reader):
-    assert warm.call(_read_by_an_extension, reader) == [(reader == "trainer", True, True)]
-
-
-def _copy_what_a_thread_reads():
-    class Witness:
-        def __deepcopy__(self, memo):
-            return type(weight)
-
-    module = nn.Module()
-    module.weight = weight = torch.ones(4, requires_grad=True)
-    weight.grad, weight.witness = torch.full((4,), 2.0), Witness()
-    read_on_the_host(module, Block("optimizer_offload", lambda: [weight]))
-    first, second = copy.deepcopy([weight, weight])
-    return first is second, type(first) is torch.Tensor, first.requires_grad, first.grad.tolist(), first.witness
-
-
-def test_a_copy_is_plain_and_whole_while_the_original_keeps_its_class():
-    assert warm.call(_copy_what_a_thread_reads) == [(True, True, True, [2.0] * 4, parked.WatchedTensor)]
-
-
-def _read_while_swift_offloads():
-    (module, block), (twin, _) = linear(), linear()
-    assert block.leave()
-    with parked.held_still(), ThreadPoolExecutor(1) as pool:
-        return pool.submit(lambda: torch.tensor(module.weight.data)).result().equal(twin.weight)
-
-
-def test_swifts_own_offload_leaves_another_threads_reads_alone():
-    assert warm.call(_read_while_swift_offloads) == [True]
+def test_an_extension_sees_a_plain_tensor_and_leaves_the_hosts_copy_current():
+    assert warm.call(_read_by_an_extension) == [(True, True)]
 
 
 def _take_its_address():

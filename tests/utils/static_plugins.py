@@ -4,6 +4,8 @@ import itertools
 import json
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -138,6 +140,35 @@ def edits_weights_between_steps():
         return stock(*args, **kwargs)
 
     wrap(TRAINER, "BaseMegatronTrainer.train_step", train_step)
+
+
+def reads_in_a_thread():
+    """Its thread calls a method of each weight again and again, from the first step to the end."""
+
+    def start(trainer):
+        weights = [each for each in trainer.unwrapped_models[0].parameters() if not each.requires_grad]
+        expected = [each.abs().max() for each in weights]
+
+        def read():
+            for weight, value in itertools.cycle(zip(weights, expected, strict=True)):
+                assert weight.abs().max() == value
+                if has_ended.wait(0.01):
+                    return
+
+        readers.append(pool.submit(read))
+
+    def finalize(stock, trainer, args, kwargs):
+        has_ended.set()
+        readers[0].result()
+        return stock(*args, **kwargs)
+
+    pool, readers, has_ended = ThreadPoolExecutor(1), [], threading.Event()
+    plugins.before_training(start)
+    wrap(TRAINER, "BaseMegatronTrainer.finalize_training", finalize)
+
+
+def early_thread():
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
 
 
 def own_saved_tensor_hooks():
