@@ -327,9 +327,6 @@ INNER_FEATURES = _rule("features that are taken from a tower's inner layers", ("
 
 # Weights and optimizer state.
 OTHER_TRAINER = _rule("a trainer other than swift 4.1 or later", STATIC)
-EARLY_THREAD = _rule(
-    "a thread of your own that is older than the import of swift.megatron", STATIC, fix="start it after that import"
-)
 _rule("asynchronous saves, which would read the host's copy while it changes", STATIC, Condition(flag="async_save"))
 _rule("Megatron's own CPU optimizer", (_OPTIMIZER,), Condition(flag="optimizer_cpu_offload"))
 OTHER_OPTIMIZER = _rule(

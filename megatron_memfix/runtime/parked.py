@@ -5,8 +5,9 @@ A parked tensor keeps its identity, shape, dtype and device, but has no data. It
 no hook to be right. Compiled extensions and a few of torch's constructors bypass that, and get an error. The patches
 fetch before those of upstream.
 
-A tensor never leaves while a view, an alias or an autograd graph holds it, nor during another thread's call on it. A
-call that finds the changed class takes an alias. One that found the plain class is known from `thread_calls`.
+A tensor never leaves while a view, an alias or an autograd graph holds it. A running method holds no alias by itself,
+so `__torch_function__` takes one. That is why a tensor keeps the changed class from its first departure on, even while
+it is not watched. That departure waits out a grace period, for other threads' calls that found the plain class.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,17 +24,18 @@ import wrapt
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from megatron_memfix.runtime import host_copy, host_ledger, thread_calls, torch_compat
+from megatron_memfix.runtime import grace_period, host_copy, host_ledger, stats, torch_compat
 from megatron_memfix.runtime.host_copy import HostCopy, SharedCopy
 from megatron_memfix.runtime.session import session
 from megatron_memfix.runtime.torch_compat import Need, as_plain_tensors
 
-NEEDS = Need.USE_COUNTS, Need.PINNED_CACHE, Need.FUNCTION_MODES
+NEEDS = Need.USE_COUNTS, Need.PINNED_CACHE
 ATTRIBUTE = "_memfix_block"
 BYPASSED = (
     "megatron-memfix: this tensor waits on the host, since the card lacks room for it, and this call cannot fetch it. "
     "Pass `tensor.data` in its place."
 )
+BUSY_THREAD = "some tensors stay on the card while the thread {} is busy in one call, which may be using them"
 # These methods need no values, and neither does any property but the next ones.
 _METADATA = {
     *("size", "dim", "ndimension", "numel", "nelement", "element_size", "get_device", "__len__", "__hash__"),
@@ -53,6 +56,7 @@ class _State:
     # Each direction has its own stream, so that one chunk can arrive while another leaves.
     inbound: torch.cuda.Stream = field(default_factory=lambda: torch.cuda.Stream())
     outbound: torch.cuda.Stream = field(default_factory=lambda: torch.cuda.Stream())
+    trainer: int = field(default_factory=threading.get_ident)  # the thread that first moves anything
     holder: int | None = None  # the thread that is in `held_still`
     addressed: list[Tensor] = field(default_factory=list)  # aliases of the tensors whose addresses have been taken
 
@@ -72,14 +76,11 @@ class Block:
         self._versions: list[int] = []
         self._copied: torch.cuda.Event | None = None
         self._is_pending = False  # No stream has waited for the latest copy yet.
+        self._needs_grace = False  # A call that found one of its tensors in the plain class may still be running.
         self.measure()
 
     def __reduce__(self) -> tuple:
         return type(None), ()  # A tensor that was given a parked one's attributes is not parked.
-
-    @property
-    def is_watched(self) -> bool:
-        return bool(self._watched)
 
     def measure(self) -> None:
         """Count its tensors again, after some have been made or given to others."""
@@ -99,24 +100,17 @@ class Block:
         with as_plain_tensors():
             if self.is_away or (self._watched and self._versions == [each._version for each in self._watched]):
                 return True
-            self.mark_stale()
+            self.forget()
             tensors = self._members()
-            if not tensors or not _are_idle(tensors):
+            if not (tensors and self._see_all_calls(tensors) and all(map(torch_compat.is_unshared, tensors))):
                 return False
-            for each in self._watched.keys() - tensors:
-                _unwatch(each)
-            self._watched = {each: place for place, each in enumerate(tensors)}
-            for each in tensors:
-                self.watch(each)
-            with contextlib.ExitStack() as unless_copied:
-                unless_copied.callback(self.forget)
-                if not _are_idle(tensors):  # A call may have begun before the class changed. Later ones wait.
-                    return False
-                self._versions = [each._version for each in tensors]
-                if not self.is_blank:
-                    self._write_back(tensors)
-                unless_copied.pop_all()
+            if not self.is_blank:
+                self._write_back(tensors)
             self.size = sum(each.nbytes for each in tensors)
+            self._watched = {each: place for place, each in enumerate(tensors)}
+            self._versions = [each._version for each in tensors]
+        for each in tensors:
+            self.watch(each)
         return True
 
     @_locked
@@ -153,25 +147,18 @@ class Block:
         self._wait()
 
     @_locked
-    def mark_stale(self) -> None:
-        """Fetch it, since it may change unseen. Its next departure writes it back."""
-        self.fetch()
-        if self._watched:
-            self._versions, self.is_blank = [-1] * len(self._watched), False
-
-    @_locked
     def forget(self) -> None:
-        """Mark it stale and stop watching it, so that its tensors' calls cost nothing more."""
-        self.mark_stale()
+        """Fetch it and stop watching it, since it may change unseen. Its next departure writes it back."""
+        self.fetch()
         for each in self._watched:
-            _unwatch(each)
+            vars(each).pop(ATTRIBUTE, None)
+            self.is_blank = False
         self._watched = {}
 
     def watch(self, tensor: Tensor) -> None:
         """Have the tensor's calls fetch it, if it is one of those that move."""
         if tensor in self._watched:
             vars(tensor)[ATTRIBUTE] = self
-            tensor.__class__ = _WATCHING[_plain_class(tensor)]
 
     def drop_stale_copy(self) -> None:
         """Let go of a shared copy that may be out of date, so that a node does not hold several versions of it."""
@@ -181,6 +168,7 @@ class Block:
     def close(self) -> None:
         """Fetch it, and give its place on the host back."""
         self.forget()
+        release(self._members())
         self._release_copy()
 
     def on_host(self, tensor: Tensor) -> Tensor:
@@ -198,12 +186,24 @@ class Block:
         return [
             each
             for each in dict.fromkeys(found for found in self.tensors() if _plain_class(found) in _WATCHING)
-            if block_of(each) in (None, self)
+            if not block_of(each)
             and not each.is_inference()
             and each.device == device
             and 0 < each.nbytes == each.untyped_storage().nbytes()
             and each.is_contiguous()
         ]
+
+    def _see_all_calls(self, tensors: list[Tensor]) -> bool:
+        """Change these tensors' class, and return whether every call that found the plain one has ended."""
+        for each in tensors:
+            if type(each) in _WATCHING:
+                each.__class__, self._needs_grace = _WATCHING[type(each)], True
+        if self._needs_grace:
+            busy = grace_period.wait()
+            for name in busy:
+                stats.warn_once(self.patch, BUSY_THREAD.format(name))
+            self._needs_grace = bool(busy)
+        return not self._needs_grace
 
     def _write_back(self, tensors: list[Tensor]) -> None:
         if self.sharers > 1 and (store := host_ledger.store()) is not None:
@@ -250,30 +250,38 @@ def on_host(tensor: Tensor) -> Tensor:
 
 def fetch(tensors: Iterable[object]) -> list[Block]:
     """Bring these tensors to the device, and return the blocks that watch them."""
-    blocks = list(dict.fromkeys(filter(None, map(block_of, tensors))))
-    if away := next((block for block in blocks if block.is_away), None):
-        away.before_fault(blocks)
-    for block in blocks:
-        block.fetch()
+    watched: list[Any] = [each for each in tensors if block_of(each)]
+    if not watched:
+        return []
+    blocks = list(dict.fromkeys(filter(None, map(block_of, watched))))
+    with torch.cuda.device_of(watched[0]):  # A new thread's device is 0 on every rank.
+        if away := next((block for block in blocks if block.is_away), None):
+            away.before_fault(blocks)
+        for block in blocks:
+            block.fetch()
     return blocks
+
+
+def release(tensors: Iterable[Tensor]) -> None:
+    """Give their plain class back to tensors that will not move again. Watched ones keep the changed class."""
+    for each in tensors:
+        if type(each) in _PLAIN and not block_of(each):
+            each.__class__ = _plain_class(each)
 
 
 @contextlib.contextmanager
 def read_by_extension(tensors: Iterable[object]) -> Iterator[None]:
-    """Fetch these tensors, and let the calls of code that only reads them pass."""
-    with _locked, thread_calls.witnessing() as used:
+    """Fetch these tensors, and let the calls of code that only reads them pass. Other threads' calls wait."""
+    with _locked:
         watched: dict[Any, Block] = {each: block for each in tensors if (block := block_of(each))}
         fetch(watched)
         for each in watched:
-            _unwatch(each)
+            del vars(each)[ATTRIBUTE]
         try:
             yield
         finally:
             for each, block in watched.items():
                 block.watch(each)
-            for each, block in watched.items():
-                if id(each) in used:  # Another thread's call has passed too, and may write.
-                    block.forget()
 
 
 def forget_addresses() -> None:
@@ -310,18 +318,18 @@ class _Watching:
                 tensors: list[Any] = [each for each in tree_leaves((args, kwargs)) if isinstance(each, _Watching)]
                 for block in (blocks := fetch(tensors)):
                     if name not in _READERS or "out" in kwargs:
-                        # The trainer's calls are not recorded, so another thread can only send off what is watched.
-                        (block.mark_stale if thread_calls.is_recorded() else block.forget)()
+                        block.forget()
                 aliases = [each.detach() for each in tensors]  # These keep them on the device during the call.
+            _keep_for_own_stream(aliases)
             if name == "data_ptr" and blocks:  # Code that tells tensors apart by address must not see one twice.
                 session.state(_State).addressed += aliases
             return function(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict) -> Any:
-        return _unwatched(self).__deepcopy__(memo)
+        return deepcopy(_plain_alias(self), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _unwatched(self).__reduce_ex__(protocol)
+        return _plain_alias(self).__reduce_ex__(protocol)
 
 
 class WatchedTensor(_Watching, Tensor):
@@ -354,21 +362,23 @@ def _plain_class(tensor: object) -> Any:
     return _PLAIN.get(type(tensor), type(tensor))
 
 
-def _are_idle(tensors: Sequence[Tensor]) -> bool:
-    """Return whether nothing holds or uses these tensors. Calls come first, since one that ends may leave an alias."""
-    return thread_calls.in_use().isdisjoint(map(id, tensors)) and all(map(torch_compat.is_unshared, tensors))
-
-
-def _unwatch(tensor: Tensor) -> None:
-    vars(tensor).pop(ATTRIBUTE, None)
-    tensor.__class__ = _plain_class(tensor)
+def _keep_for_own_stream(tensors: list[Tensor]) -> None:
+    """Keep their memory from reuse until this thread's stream has read it, unless it works for the trainer."""
+    if threading.get_ident() != session.state(_State).trainer and not torch_compat.is_in_backward():
+        for each in tensors:
+            if each.is_cuda:
+                each.record_stream(torch.cuda.current_stream(each.device))
 
 
 @_locked
-def _unwatched(tensor: Any) -> Any:
+def _plain_alias(tensor: Any) -> Any:
+    """Fetch a tensor, and return an alias that is like it in all but the changed class."""
     for block in fetch([tensor]):
         block.forget()
-    return tensor
+    alias = tensor.data
+    alias.__class__, alias.grad = _plain_class(tensor), tensor.grad
+    vars(alias).update(vars(tensor))
+    return alias.requires_grad_(tensor.requires_grad)
 
 
 def _placeholder(dtype: torch.dtype) -> Tensor:

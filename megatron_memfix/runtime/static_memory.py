@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from megatron_memfix.rules import policy, streaming
 from megatron_memfix.rules.streaming import Demand, Tier
-from megatron_memfix.runtime import budget, handshake, host_ledger, parked, stats, thread_calls
+from megatron_memfix.runtime import budget, handshake, host_ledger, parked, stats
 from megatron_memfix.runtime.parked import Block
 from megatron_memfix.runtime.session import session
 from megatron_memfix.runtime.usage import ON_HOST, Measure, Usage
@@ -168,10 +168,7 @@ def _start_streaming(unit: Unit) -> None:
 
 
 def _before_fault(blocks: Sequence[Block]) -> None:
-    others = [unit for unit in units() if set(unit.blocks).isdisjoint(blocks)]
-    if thread_calls.is_recorded():  # The trainer may be in a method of a tensor that is not watched.
-        others = [unit for unit in others if all(block.is_watched or not block.size for block in unit.blocks)]
-    _dismiss(others)
+    _dismiss([unit for unit in units() if set(unit.blocks).isdisjoint(blocks)])
 
 
 def _dismiss(candidates: Sequence[Unit]) -> None:

@@ -25,7 +25,6 @@ class Need(Enum):
     DEVICE_ASSERTIONS = "assertions that run on the device"  # `kernels/row_map.py` makes them.
     PINNED_CACHE = "a way to unpin cached host memory"
     USE_COUNTS = "a way to count the holders of a tensor, and to guard its memory"
-    FUNCTION_MODES = "access to a thread's torch function modes"
     BACKENDS = "a way to list the process groups' backends"
 
 
@@ -40,8 +39,7 @@ def is_available(need: Need) -> bool:
         Need.BACKWARD_PLAN: lambda: (torch._C._will_engine_execute_node, Variable._execution_engine.queue_callback),
         Need.STORE: lambda: (dist.distributed_c10d._get_default_store, dist.distributed_c10d._world.pg_map),
         Need.BACKENDS: lambda: (dist.distributed_c10d._world.pg_map, dist.ProcessGroup._get_backend),
-        Need.USE_COUNTS: lambda: (is_unshared(leaf), torch._C._set_storage_data_ptr_access_error_msg),
-        Need.FUNCTION_MODES: lambda: (torch._C._push_on_torch_function_stack, torch._C._len_torch_function_stack),
+        Need.USE_COUNTS: lambda: (is_unshared(leaf), is_in_backward(), torch._C._set_storage_data_ptr_access_error_msg),
         Need.DEVICE_ASSERTIONS: lambda: torch.ops.aten._assert_async.msg,
         Need.PINNED_CACHE: lambda: torch.backends.cuda.is_built() and torch._C._host_emptyCache,
     }
@@ -121,12 +119,9 @@ def is_unshared(tensor: Any) -> bool:
     return tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
-def remove_function_mode(mode: object) -> None:
-    """Take a torch function mode off this thread's stack, wherever it lies in that."""
-    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-    for each in reversed(modes):
-        if each is not mode:
-            torch._C._push_on_torch_function_stack(each)
+def is_in_backward() -> bool:
+    """Return whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def as_plain_tensors() -> AbstractContextManager[None]:

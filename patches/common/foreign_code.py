@@ -69,12 +69,9 @@ def is_foreign(function: Any, must_be_owners: bool = False, trusted: str = "") -
     return bool(links) and not (is_own(links[-1]) and all(is_own(x) or _is_installed(x) for x in links))
 
 
-def is_installed_file(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file
-
-
 def _is_installed(value: Any) -> bool:
-    return is_installed_file(getattr(sys.modules.get(package_of(value)), "__file__", None) or "")
+    file = getattr(sys.modules.get(package_of(value)), "__file__", None) or ""
+    return "site-packages" in file or "dist-packages" in file
 
 
 def _links(value: Any) -> Iterator[Any]:

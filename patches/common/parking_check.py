@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from megatron_memfix.patches.common import numeric_check, users_threads
+from megatron_memfix.patches.common import numeric_check
 from megatron_memfix.rules import support
 from megatron_memfix.rules.conditions import SkipReason
 from megatron_memfix.runtime import host_copy, host_ledger
@@ -14,8 +14,6 @@ from megatron_memfix.runtime.parked import Block
 
 def compare(name: str, run: Callable[[bool], Sequence[Tensor]]) -> SkipReason | None:
     """Return the reason to skip the patch, unless `run(True)`, which parks, gives the same bits as `run(False)`."""
-    if reason := users_threads.skip_reason():
-        return reason
     try:
         with torch.inference_mode(False), torch.no_grad():
             pairs = list(zip(run(False), run(True), strict=True))

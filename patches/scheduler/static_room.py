@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from megatron_memfix.patches.common import compat, events, hooks, users_threads
+from megatron_memfix.patches.common import compat, events, hooks
 from megatron_memfix.patches.common.events import Event
 from megatron_memfix.patches.common.hooks import BUDGET, Call, Site
 from megatron_memfix.patches.integrations import mcore, swift, swift4
@@ -42,7 +42,6 @@ class _Built:
 
 
 def install() -> None:
-    users_threads.install()
     hooks.hook(BUDGET, swift4.BUILD_MODELS, _build_models)
     hooks.hook(BUDGET, mcore.REDUCER_INIT, _before_buffers)
     hooks.hook(BUDGET, swift4.WARM_UP, _before_warm_up)
@@ -119,7 +118,6 @@ def _settle_ledger() -> None:
 
 
 def _build_models(call: Call[None]) -> Any:
-    users_threads.note_trainer()
     models = weight_offload.build_models(call)
     if not swift.static_skip_reasons() and any(compat.is_supported(each, call["config"]) for each in support.STATIC):
         _refuse_what_cannot_fit(models)

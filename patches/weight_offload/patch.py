@@ -221,6 +221,8 @@ def _adapter_bytes(models: Sequence[nn.Module]) -> int:
 
 def _leave_trained_weights(call: Call[Any]) -> None:
     call()
+    if static_memory.has_moved():
+        parked.release(each for each in call["module"].parameters() if hasattr(each, "main_grad"))
     static_memory.measure()
     if any(place.unit.size for place in session.state(_State).places.values()):
         stats.mark_ready(PATCH)

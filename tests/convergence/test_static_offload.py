@@ -174,7 +174,6 @@ def test_a_kill_during_a_save_loses_no_earlier_checkpoint(tiny, tmp_path):
         pytest.param(
             static.adam_counts_its_parameters, FULL, "optimizer_offload", support.FAILED_CHECK, marks=extended
         ),
-        (static.early_thread, {}, "weight_offload", support.EARLY_THREAD),
         pytest.param(static.stale_write_back, {}, "weight_offload", support.FAILED_CHECK, marks=extended),
     ],
 )
@@ -194,6 +193,7 @@ def test_streaming_goes_on_beside_the_users_code(plugin, flags, tiny, tmp_path):
     assert_same_bits(stock(flags, tmp_path / "stock", plugin, ranks=1), run)
     last = moves(run)[-2]
     assert last["away_bytes"] == last["copied_bytes"] > 0 and last["on_card"]["weights"] <= 3
+    assert last["trained_classes"] == ["Parameter"]
 
 
 def test_a_thread_of_the_users_reads_true_weights_throughout(tiny, tmp_path):

@@ -141,12 +141,36 @@ def _read_by_an_extension():
     module, block = linear()
     assert block.leave()
     with parked.read_by_extension([module.weight]):
-        is_plain = type(module.weight) is nn.Parameter
-    return is_plain, parked.on_host(module.weight) is not module.weight
+        module.weight.data_ptr()
+    return parked.on_host(module.weight) is not module.weight, block.leave()
 
 
-def test_an_extension_sees_a_plain_tensor_and_leaves_the_hosts_copy_current():
+def test_an_extensions_read_leaves_the_hosts_copy_current():
     assert warm.call(_read_by_an_extension) == [(True, True)]
+
+
+def _classes_in_turn():
+    (module, block), classes = linear(), []
+    for change in (block.leave, lambda: parked.release([module.weight]), block.forget, block.close):
+        change()
+        classes.append(type(module.weight))
+    return classes
+
+
+def test_the_class_stays_changed_until_the_tensor_will_not_move_again():
+    assert warm.call(_classes_in_turn) == [[parked.WatchedParameter] * 3 + [nn.Parameter]]
+
+
+def _copy_a_parked_tensor():
+    weight = torch.ones(4, requires_grad=True)
+    weight.grad, weight.label = torch.full((4,), 2.0), "own"
+    assert Block("optimizer_offload", lambda: [weight]).leave()
+    first, second = copy.deepcopy([weight, weight])
+    return first is second, type(first) is torch.Tensor, first.requires_grad, first.grad.tolist(), vars(first)
+
+
+def test_a_copy_is_plain_and_whole():
+    assert warm.call(_copy_a_parked_tensor) == [(True, True, True, [2.0] * 4, {"label": "own"})]
 
 
 def _take_its_address():

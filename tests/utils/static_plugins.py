@@ -64,6 +64,8 @@ def record_moves():
             line = {"after": name, "on_card": dict(most), "node_bytes": session.state(host_ledger._Ledger).parked}
             line["copied_bytes"] = sum(block.size for block in blocks if block.copy)
             line["away_bytes"] = sum(block.size for block in blocks if block.is_away)
+            trained = (x for model in trainer.unwrapped_models for x in model.parameters() if x.requires_grad)
+            line["trained_classes"] = sorted({type(x).__name__ for x in trained})
             line["streamed"] = sum(unit.is_streamed for unit in static_memory.units())
             with own_file("moves").open("a") as lines:
                 print(json.dumps(line), file=lines)
@@ -165,10 +167,6 @@ def reads_in_a_thread():
     pool, readers, has_ended = ThreadPoolExecutor(1), [], threading.Event()
     plugins.before_training(start)
     wrap(TRAINER, "BaseMegatronTrainer.finalize_training", finalize)
-
-
-def early_thread():
-    threading.Thread(target=threading.Event().wait, daemon=True).start()
 
 
 def own_saved_tensor_hooks():
