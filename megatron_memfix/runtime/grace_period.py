@@ -8,12 +8,12 @@ off attention's fast path, and torch drops some arguments on the way to it.
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import threading
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -21,9 +21,12 @@ import psutil
 
 from megatron_memfix.runtime.session import session
 
-# A thread that sleeps this long at one instruction is taken to wait there for something other than a tensor's method.
-ROUND_SECONDS, POLL_SECONDS, MOST_ROUNDS = 1.0, 0.002, 10
+# A method only launches kernels. A thread that sleeps at one instruction for a round is taken to wait for something
+# else, and one that is busy there for all the rounds to be in a loop.
+ROUND_SECONDS, MOST_ROUNDS, POLL_SECONDS = 1.0, 10, 0.002
 SLEEPERS_CPU_SHARE = 0.05  # A loop that polls is at one instruction too, and takes a little.
+
+Place = tuple[int | None, CodeType, int]  # a thread and an instruction
 
 
 class _Call(NamedTuple):
@@ -32,18 +35,8 @@ class _Call(NamedTuple):
     instruction: int
 
     @property
-    def place(self) -> tuple[int | None, CodeType, int]:
+    def place(self) -> Place:
         return self.thread.native_id, self.frame.f_code, self.instruction
-
-    @property
-    def is_a_pools_task(self) -> bool:
-        """Return whether this is where a pool calls any function, so that the next call may be of another kind."""
-        return (self.frame.f_globals.get("__name__"), self.frame.f_code.co_name) == ("concurrent.futures.thread", "run")
-
-    def is_running(self) -> bool:
-        top = sys._current_frames().get(self.thread.ident or 0)
-        is_there = top is not None and self.frame.f_lasti == self.instruction
-        return is_there and any(frame is self.frame for frame, _ in walk_stack(top))
 
     def is_asleep(self) -> bool:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -53,36 +46,49 @@ class _Call(NamedTuple):
 
 @dataclass
 class _Places:
-    """What earlier periods have found, so that each place costs one wait."""
+    """What earlier periods have found. It only shortens the wait, since a place may call another function next."""
 
-    sleeping: set[tuple] = field(default_factory=set)
-    busy: set[tuple] = field(default_factory=set)
+    sleeping: set[Place] = field(default_factory=set)
+    looping: set[Place] = field(default_factory=set)
 
 
 def wait() -> list[str]:
-    """Wait until each other thread has left its call or sleeps in it. Return the names of those that do neither."""
-    places, tops = session.state(_Places), sys._current_frames()
-    del tops[threading.get_ident()]  # This frame must not hold itself, and through that its callers' tensors.
-    others = (each for each in threading.enumerate() if each.ident in tops)
-    calls = [_Call(each, top := tops[each.ident or 0], top.f_lasti) for each in others]
-    calls = [call for call in calls if call.place not in places.sleeping]
-    for _ in range(MOST_ROUNDS):
-        if calls and places.busy.isdisjoint(call.place for call in calls):
+    """Wait for the other threads' calls. Return the names of the threads in a loop, which delay every such wait."""
+    places, calls, looping = session.state(_Places), _calls(), []
+    for rounds_left in reversed(range(MOST_ROUNDS)):
+        if calls:
             calls = _busy_for_a_round(calls, places.sleeping)
-    places.busy.update(call.place for call in calls)
-    return [call.thread.name for call in calls]
+            looping += [call for call in calls if call.place in places.looping or not rounds_left]
+            calls = [call for call in calls if call not in looping]
+    places.looping.update(call.place for call in looping)
+    return [call.thread.name for call in looping]
 
 
-def _busy_for_a_round(calls: list[_Call], sleeping: set[tuple]) -> list[_Call]:
+def _busy_for_a_round(calls: list[_Call], sleeping: set[Place]) -> list[_Call]:
     before, end = _cpu_seconds(), time.monotonic() + ROUND_SECONDS
-    while calls and time.monotonic() < end:
+    while time.monotonic() < end:
         time.sleep(POLL_SECONDS)
-        calls = [call for call in calls if call.is_running()]
+        calls = [call for call in _calls() if call in calls and not (call.place in sleeping and call.is_asleep())]
+        if not calls:
+            return []
     used = _cpu_seconds() - before
     idle = (call for call in calls if used[call.thread.native_id] <= SLEEPERS_CPU_SHARE * ROUND_SECONDS)
     asleep = [call for call in idle if call.is_asleep()]
-    sleeping.update(call.place for call in asleep if not call.is_a_pools_task)
+    sleeping.update(call.place for call in asleep)
     return [call for call in calls if call not in asleep]
+
+
+def _calls() -> list[_Call]:
+    """Return where each other thread is now."""
+    collects = gc.isenabled()
+    gc.disable()  # Before Python 3.12, a collection inside the next call can deadlock (CPython's gh-106883).
+    try:
+        tops = sys._current_frames()
+    finally:
+        if collects:
+            gc.enable()
+    del tops[threading.get_ident()]  # This frame must not hold itself, and through that its callers' tensors.
+    return [_Call(each, top, top.f_lasti) for each in threading.enumerate() if (top := tops.get(each.ident or 0))]
 
 
 def _cpu_seconds() -> Counter[int | None]:

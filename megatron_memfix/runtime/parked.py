@@ -17,7 +17,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 import wrapt
@@ -35,7 +35,7 @@ BYPASSED = (
     "megatron-memfix: this tensor waits on the host, since the card lacks room for it, and this call cannot fetch it. "
     "Pass `tensor.data` in its place."
 )
-BUSY_THREAD = "some tensors stay on the card while the thread {} is busy in one call, which may be using them"
+BUSY_THREAD = "each first move waits for the thread {}, which is always at one instruction: put a sleep in its loop"
 # These methods need no values, and neither does any property but the next ones.
 _METADATA = {
     *("size", "dim", "ndimension", "numel", "nelement", "element_size", "get_device", "__len__", "__hash__"),
@@ -76,7 +76,6 @@ class Block:
         self._versions: list[int] = []
         self._copied: torch.cuda.Event | None = None
         self._is_pending = False  # No stream has waited for the latest copy yet.
-        self._needs_grace = False  # A call that found one of its tensors in the plain class may still be running.
         self.measure()
 
     def __reduce__(self) -> tuple:
@@ -102,7 +101,8 @@ class Block:
                 return True
             self.forget()
             tensors = self._members()
-            if not (tensors and self._see_all_calls(tensors) and all(map(torch_compat.is_unshared, tensors))):
+            self._change_class(tensors)
+            if not tensors or not all(map(torch_compat.is_unshared, tensors)):
                 return False
             if not self.is_blank:
                 self._write_back(tensors)
@@ -193,17 +193,13 @@ class Block:
             and each.is_contiguous()
         ]
 
-    def _see_all_calls(self, tensors: list[Tensor]) -> bool:
-        """Change these tensors' class, and return whether every call that found the plain one has ended."""
-        for each in tensors:
-            if type(each) in _WATCHING:
-                each.__class__, self._needs_grace = _WATCHING[type(each)], True
-        if self._needs_grace:
-            busy = grace_period.wait()
-            for name in busy:
+    def _change_class(self, tensors: list[Tensor]) -> None:
+        """Give these tensors the changed class, and wait for the calls that found the plain one."""
+        if plain := [each for each in tensors if type(each) in _WATCHING]:
+            for each in plain:
+                each.__class__ = _WATCHING[type(each)]
+            for name in grace_period.wait():
                 stats.warn_once(self.patch, BUSY_THREAD.format(name))
-            self._needs_grace = bool(busy)
-        return not self._needs_grace
 
     def _write_back(self, tensors: list[Tensor]) -> None:
         if self.sharers > 1 and (store := host_ledger.store()) is not None:
@@ -320,13 +316,18 @@ class _Watching:
                     if name not in _READERS or "out" in kwargs:
                         block.forget()
                 aliases = [each.detach() for each in tensors]  # These keep them on the device during the call.
-            _keep_for_own_stream(aliases)
+            _share_with_own_stream(aliases)
             if name == "data_ptr" and blocks:  # Code that tells tensors apart by address must not see one twice.
                 session.state(_State).addressed += aliases
-            return function(*args, **kwargs)
+            if not (others := tuple(each for each in types if each is not Tensor and each not in _PLAIN)):
+                return function(*args, **kwargs)
+        return others[0].__torch_function__(function, others, args, kwargs)  # as if these tensors were plain
 
     def __deepcopy__(self, memo: dict) -> Any:
-        return deepcopy(_plain_alias(self), memo)
+        alias, original = _plain_alias(self), cast(Tensor, self)
+        if not isinstance(original, nn.Parameter):  # A parameter's copy gets no gradient.
+            alias.grad = original.grad
+        return deepcopy(alias, memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _plain_alias(self).__reduce_ex__(protocol)
@@ -362,21 +363,24 @@ def _plain_class(tensor: object) -> Any:
     return _PLAIN.get(type(tensor), type(tensor))
 
 
-def _keep_for_own_stream(tensors: list[Tensor]) -> None:
-    """Keep their memory from reuse until this thread's stream has read it, unless it works for the trainer."""
-    if threading.get_ident() != session.state(_State).trainer and not torch_compat.is_in_backward():
-        for each in tensors:
-            if each.is_cuda:
-                each.record_stream(torch.cuda.current_stream(each.device))
+def _share_with_own_stream(tensors: list[Tensor]) -> None:
+    """Have another thread's own stream wait for their values, and keep their memory until it has read them."""
+    state = session.state(_State)
+    if threading.get_ident() == state.trainer or torch_compat.is_in_backward():  # Autograd works for the trainer.
+        return
+    for each in tensors:
+        if each.is_cuda and (own := torch.cuda.current_stream(each.device)) != torch.cuda.default_stream(each.device):
+            own.wait_stream(state.inbound)
+            each.record_stream(own)
 
 
 @_locked
 def _plain_alias(tensor: Any) -> Any:
-    """Fetch a tensor, and return an alias that is like it in all but the changed class."""
+    """Fetch a tensor, and return an alias with its attributes, in its plain class."""
     for block in fetch([tensor]):
         block.forget()
     alias = tensor.data
-    alias.__class__, alias.grad = _plain_class(tensor), tensor.grad
+    alias.__class__ = _plain_class(tensor)
     vars(alias).update(vars(tensor))
     return alias.requires_grad_(tensor.requires_grad)
 

@@ -57,6 +57,20 @@ def _trained(module):
     module.requires_grad_(False).zero_grad()
 
 
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        return result * 2 if function in (torch.matmul, F.linear) and result is not NotImplemented else result
+
+
+def _saved_with_another_gradient(module):
+    module.weight.grad, module.weight.data = torch.ones(32, 32), module.weight.double()
+    saved = saved_and_loaded(module.weight)
+    module.float().zero_grad()
+    return saved
+
+
 USES = (
     lambda module: module(torch.ones(2, 32)),
     lambda module: F.linear(input=torch.ones(2, 32), weight=module.weight),
@@ -78,6 +92,9 @@ USES = (
     _gradient_of_input,
     _edit_in_backward,
     _trained,
+    _saved_with_another_gradient,
+    lambda module: module(torch.ones(2, 32).as_subclass(Doubling)),
+    lambda module: torch.matmul(module.weight, torch.ones(32).as_subclass(Doubling)),
 )
 
 

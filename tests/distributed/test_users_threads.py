@@ -14,6 +14,7 @@ from torch import nn
 from megatron_memfix.rules.streaming import Tier
 from megatron_memfix.runtime import grace_period, parked, static_memory, stats
 from megatron_memfix.runtime.parked import Block
+from megatron_memfix.runtime.session import session
 from tests.utils import warm
 
 pytestmark = pytest.mark.slow
@@ -40,47 +41,56 @@ class Zero:
         return 0
 
 
-def _leave_first_during_a_slow_method(is_patient):
-    weight, block, values = parkable(2048)
-    if not is_patient:
-        grace_period.ROUND_SECONDS, grace_period.MOST_ROUNDS = 0.02, 1
-    with ThreadPoolExecutor(1, "reader") as pool:
-        result = pool.submit(weight.polygamma, 5)
-        while not result.running():
+def _leave_first_during_slow_methods(loops):
+    weights, blocks, values = zip(*(parkable(1024) for _ in range(3)), strict=True)
+    grace_period.ROUND_SECONDS, grace_period.MOST_ROUNDS = 0.05, 1000
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(time.sleep, 0.3)  # The pool is first seen asleep, at the instruction that will call a method.
+        time.sleep(0.05)
+        assert parkable()[1].leave()
+        if loops:
+            result = pool.submit(lambda: [each.polygamma(5) for each in weights][-1])
+        else:
+            result = pool.submit(weights[2].polygamma, 5)
+        while not (result.running() or result.done()):
             time.sleep(0.001)
-        time.sleep(0.01)
-        has_left = block.leave()
-        reused = [torch.zeros_like(values) for _ in range(2)]
-        is_right = result.result().equal(values.polygamma(5))
-    del reused
-    notes = stats.local().notes.get("weight_offload", [])
-    return has_left, is_right, block.leave(), notes == [parked.BUSY_THREAD.format("reader_0")]
+        for block in blocks[1:] if loops else blocks[2:]:
+            time.sleep(0.02)
+            while not block.leave():
+                time.sleep(0.001)
+            torch.zeros_like(values[0])  # This takes the freed memory.
+        return result.result().equal(values[2].polygamma(5))
 
 
-def test_the_first_departure_waits_for_a_method_that_found_the_plain_class():
-    assert warm.call(_leave_first_during_a_slow_method, True) == [(True, True, True, False)]
+@pytest.mark.parametrize("loops", [False, True])
+def test_the_first_departure_waits_for_a_method_that_found_the_plain_class(loops):
+    assert warm.call(_leave_first_during_slow_methods, loops) == [True]
 
 
-def test_a_tensor_stays_while_such_a_method_outlasts_the_wait_and_the_report_says_so():
-    assert warm.call(_leave_first_during_a_slow_method, False) == [(False, True, True, True)]
-
-
-def _rounds_beside_sleepers():
+def _leave_beside_other_threads():
     def poll():
         while True:
             time.sleep(0.01)
 
-    for target in (poll, threading.Event().wait, lambda: time.sleep(1000)):
-        threading.Thread(target=target, daemon=True).start()
-    time.sleep(0.1)
+    def spin():
+        while True:
+            pass
+
     one_round, rounds = grace_period._busy_for_a_round, []
-    grace_period._busy_for_a_round = lambda calls, sleeping: rounds.append(len(calls)) or one_round(calls, sleeping)
-    return all(parkable()[1].leave() for _ in range(30)), len(rounds)
+    grace_period.ROUND_SECONDS, grace_period.MOST_ROUNDS = 0.3, 3
+    grace_period._busy_for_a_round = lambda calls, sleeping: rounds.append(calls) or one_round(calls, sleeping)
+    for target in (poll, threading.Event().wait, spin):
+        threading.Thread(target=target, name=target.__name__, daemon=True).start()
+    time.sleep(0.1)
+    assert parkable()[1].leave()
+    first = len(rounds)
+    assert parkable()[1].leave()
+    sleepers = {code.co_name for _, code, _ in session.state(grace_period._Places).sleeping}
+    return first, len(rounds) - first, "wait" in sleepers, "spin" in sleepers, stats.local().notes["weight_offload"]
 
 
-def test_threads_that_sleep_keep_nothing_on_the_card_and_are_not_waited_for_again():
-    ((have_left, rounds),) = warm.call(_rounds_beside_sleepers)
-    assert have_left and 1 <= rounds <= 5  # The poller may be caught awake.
+def test_other_threads_keep_nothing_on_the_card_and_the_report_names_one_that_delays_it():
+    assert warm.call(_leave_beside_other_threads) == [(3, 1, True, False, [parked.BUSY_THREAD.format("spin")])]
 
 
 def _leave_during_a_later_method(meanwhile):
@@ -163,11 +173,13 @@ def _read_on_another_card_and_stream():
     torch.cuda.device_of, torch.Tensor.is_cuda = Card, True
     torch.Tensor.record_stream = lambda tensor, stream: seen.append("stream")
     block.before_fault = lambda blocks: seen.append("fault")
-    for read in (weight.sum, lambda: in_a_thread(weight.sum)):
-        assert block.leave()
-        read()
+    with torch.cuda.stream(own := torch.cuda.Stream()):  # The stand-in has one current stream for all threads.
+        own.wait_stream = lambda stream: seen.append("wait")
+        for read in (weight.sum, lambda: in_a_thread(weight.sum)):
+            assert block.leave()
+            read()
     return seen
 
 
 def test_a_thread_fetches_on_the_tensors_card_and_keeps_the_memory_for_its_stream():
-    assert warm.call(_read_on_another_card_and_stream) == [["card", "fault", "card", "fault", "stream"]]
+    assert warm.call(_read_on_another_card_and_stream) == [["card", "fault", "card", "fault", "wait", "stream"]]
