@@ -24,7 +24,8 @@ PLAIN_TESTS := tests/distributed/test_support_options.py tests/distributed/test_
 PLAIN_STACKS := stack-core-0.15 stack-core-0.20 stack-core-0.21
 STACK_TESTS ?= $(SWIFT_TESTS) $(PLAIN_TESTS)
 $(PLAIN_STACKS): export PLAIN_PROGRAM_ONLY = 1
-$(PLAIN_STACKS): STACK_TESTS = $(PLAIN_TESTS) tests/distributed/test_without_a_trainer.py
+$(PLAIN_STACKS): STACK_TESTS = $(PLAIN_TESTS) tests/distributed/test_without_a_trainer.py \
+	tests/distributed/test_parked.py::test_weights_that_a_module_reads_past_their_own_stay_plain
 # These hold cases that the first stack skips: packed sparse attention, LoRA under FSDP, and two heads.
 stack-core-0.19: STACK_TESTS += tests/distributed/tools/test_trace_long_jobs.py tests/convergence/test_fsdp.py \
 	tests/distributed/test_heads.py::test_same_result_from_less_memory

@@ -61,7 +61,8 @@ def _register_saved(plan: LayerPlan, experts: nn.Module, inputs: tuple, outputs:
     if recompute.current() is not None or not torch.is_grad_enabled() or not plan.still_allows(PATCH):
         return
     rows = inputs[0]
-    weights = {id(parameter.untyped_storage()) for parameter in experts.parameters()}
+    with torch_compat.as_plain_tensors():  # A parked weight would otherwise stay on the card, and be written back.
+        weights = {id(parameter.untyped_storage()) for parameter in experts.parameters()}
     # FP8 copies are made for each expert apart, at a byte for each element.
     one_copy = rows.numel() / len(inputs[1]) if quantisation.is_on() else rows.nbytes
     smallest = max(one_copy * SMALLEST_SHARE, 1)

@@ -20,7 +20,6 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
-import wrapt
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -29,7 +28,7 @@ from megatron_memfix.runtime.host_copy import HostCopy, SharedCopy
 from megatron_memfix.runtime.session import session
 from megatron_memfix.runtime.torch_compat import Need, as_plain_tensors
 
-NEEDS = Need.USE_COUNTS, Need.PINNED_CACHE
+NEEDS = Need.USE_COUNTS, Need.FAKE_MODE, Need.PINNED_CACHE
 ATTRIBUTE = "_memfix_block"
 BYPASSED = (
     "megatron-memfix: this tensor waits on the host, since the card lacks room for it, and this call cannot fetch it. "
@@ -47,8 +46,16 @@ _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda
 _CONVERSIONS = {"to", "cuda", "bfloat16", "half", "float"}
 # Any other function may write, or give a view to write through. Collectives and fused kernels move no version counter.
 _READERS = {"linear", "embedding", "matmul", "mm", "addmm", "clone", *_CONVERSIONS}
-# A thread of the user's may read weights while the training thread moves them.
-_locked = wrapt.synchronized(threading.RLock())
+# Code that tells tensors apart by address must not see one twice, so these keep a tensor on the device.
+_ADDRESSES = {"data_ptr", "untyped_storage", "storage", "__cuda_array_interface__"}
+_LOCK = threading.RLock()
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[None]:
+    """Keep other threads from reading or moving tensors. One that logs a weight waits here with its handler's lock."""
+    with stats.deferred_warnings(), _LOCK:
+        yield
 
 
 @dataclass
@@ -93,7 +100,7 @@ class Block:
         self.is_blank = not any(each._version for each in self._members())
         return self.is_blank
 
-    @_locked
+    @_locked()
     def start_leaving(self) -> bool:
         """Start making the host's copy current, and return whether it will be. Raise HostFull if there is no room."""
         with as_plain_tensors():
@@ -113,7 +120,7 @@ class Block:
             self.watch(each)
         return True
 
-    @_locked
+    @_locked()
     def leave(self) -> bool:
         """Free its device memory, and return whether that could be done. Raise HostFull as `start_leaving` does."""
         if not self.is_away and self.start_leaving():
@@ -127,7 +134,7 @@ class Block:
                     self.is_away = True
         return self.is_away
 
-    @_locked
+    @_locked()
     def start_returning(self) -> None:
         if not self.is_away:
             return
@@ -140,13 +147,13 @@ class Block:
                 each.data = data
         self.is_away = False
 
-    @_locked
+    @_locked()
     def fetch(self) -> None:
         """Have its values on the device, as far as the current stream can tell."""
         self.start_returning()
         self._wait()
 
-    @_locked
+    @_locked()
     def forget(self) -> None:
         """Fetch it and stop watching it, since it may change unseen. Its next departure writes it back."""
         self.fetch()
@@ -183,15 +190,16 @@ class Block:
 
     def _members(self) -> list[Tensor]:
         device = torch.empty(0, device=torch.cuda.current_device()).device
-        return [
-            each
-            for each in dict.fromkeys(found for found in self.tensors() if _plain_class(found) in _WATCHING)
-            if not block_of(each)
-            and not each.is_inference()
-            and each.device == device
-            and 0 < each.nbytes == each.untyped_storage().nbytes()
-            and each.is_contiguous()
-        ]
+        with as_plain_tensors():
+            return [
+                each
+                for each in dict.fromkeys(found for found in self.tensors() if _plain_class(found) in _WATCHING)
+                if not block_of(each)
+                and not each.is_inference()
+                and each.device == device
+                and 0 < each.nbytes == each.untyped_storage().nbytes()
+                and each.is_contiguous()
+            ]
 
     def _change_class(self, tensors: list[Tensor]) -> None:
         """Give these tensors the changed class, and wait for the calls that found the plain one."""
@@ -268,14 +276,17 @@ def release(tensors: Iterable[Tensor]) -> None:
 @contextlib.contextmanager
 def read_by_extension(tensors: Iterable[object]) -> Iterator[None]:
     """Fetch these tensors, and let the calls of code that only reads them pass. Other threads' calls wait."""
-    with _locked:
+    with _locked():
         watched: dict[Any, Block] = {each: block for each in tensors if (block := block_of(each))}
         fetch(watched)
         for each in watched:
             del vars(each)[ATTRIBUTE]
+        addressed = session.state(_State).addressed
+        earlier = len(addressed)
         try:
             yield
         finally:
+            del addressed[earlier:]  # A kernel needs an address only for its launch.
             for each, block in watched.items():
                 block.watch(each)
 
@@ -300,6 +311,7 @@ class _Watching:
     """What the class of a watched tensor adds."""
 
     @classmethod
+    @torch.compiler.disable  # A graph would hold the tensor itself, and not fetch it.
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         if is_property := name in ("__get__", "__set__"):
@@ -310,15 +322,15 @@ class _Watching:
                 return function(*args, **kwargs)
             if args and _changes_nothing(name, function, args, kwargs):
                 return args[0]
-            with _locked:
+            with _locked(), torch_compat.without_fake_mode():  # A compiler inspects real tensors under that mode.
                 tensors: list[Any] = [each for each in tree_leaves((args, kwargs)) if isinstance(each, _Watching)]
-                for block in (blocks := fetch(tensors)):
+                for block in fetch(tensors):
                     if name not in _READERS or "out" in kwargs:
                         block.forget()
                 aliases = [each.detach() for each in tensors]  # These keep them on the device during the call.
-            _share_with_own_stream(aliases)
-            if name == "data_ptr" and blocks:  # Code that tells tensors apart by address must not see one twice.
-                session.state(_State).addressed += aliases
+                if name in _ADDRESSES:
+                    session.state(_State).addressed += aliases
+                _share_with_own_stream(aliases)
             if not (others := tuple(each for each in types if each is not Tensor and each not in _PLAIN)):
                 return function(*args, **kwargs)
         return others[0].__torch_function__(function, others, args, kwargs)  # as if these tensors were plain
@@ -374,7 +386,7 @@ def _share_with_own_stream(tensors: list[Tensor]) -> None:
             each.record_stream(own)
 
 
-@_locked
+@_locked()
 def _plain_alias(tensor: Any) -> Any:
     """Fetch a tensor, and return an alias with its attributes, in its plain class."""
     for block in fetch([tensor]):

@@ -1,7 +1,10 @@
 """What each patch has done on this rank, and why it did no more."""
 
+import contextlib
 import logging
 from collections import Counter, deque
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from megatron_memfix.rules.patch import Subject
@@ -9,6 +12,7 @@ from megatron_memfix.runtime.session import session
 from megatron_memfix.runtime.usage import Totals, Usage
 
 logger = logging.getLogger("megatron_memfix")
+_deferred: ContextVar[list[str]] = ContextVar("deferred")
 
 
 @dataclass
@@ -66,4 +70,20 @@ def warn_once(patch: str, text: str) -> None:
 
 
 def warn(text: str) -> None:
-    logger.warning("megatron-memfix: %s", text)
+    if (later := _deferred.get(None)) is None:
+        logger.warning("megatron-memfix: %s", text)
+    else:
+        later.append(text)
+
+
+@contextlib.contextmanager
+def deferred_warnings() -> Iterator[None]:
+    """Hold this thread's warnings back until the context ends, so that none is logged under a lock."""
+    texts: list[str] = []
+    token = _deferred.set(texts)
+    try:
+        yield
+    finally:
+        _deferred.reset(token)
+        for text in texts:
+            warn(text)

@@ -25,6 +25,7 @@ class Need(Enum):
     DEVICE_ASSERTIONS = "assertions that run on the device"  # `kernels/row_map.py` makes them.
     PINNED_CACHE = "a way to unpin cached host memory"
     USE_COUNTS = "a way to count the holders of a tensor, and to guard its memory"
+    FAKE_MODE = "a way to step out of a compiler's fake tensors"
     BACKENDS = "a way to list the process groups' backends"
 
 
@@ -40,6 +41,7 @@ def is_available(need: Need) -> bool:
         Need.STORE: lambda: (dist.distributed_c10d._get_default_store, dist.distributed_c10d._world.pg_map),
         Need.BACKENDS: lambda: (dist.distributed_c10d._world.pg_map, dist.ProcessGroup._get_backend),
         Need.USE_COUNTS: lambda: (is_unshared(leaf), is_in_backward(), torch._C._set_storage_data_ptr_access_error_msg),
+        Need.FAKE_MODE: without_fake_mode,
         Need.DEVICE_ASSERTIONS: lambda: torch.ops.aten._assert_async.msg,
         Need.PINNED_CACHE: lambda: torch.backends.cuda.is_built() and torch._C._host_emptyCache,
     }
@@ -127,6 +129,11 @@ def is_in_backward() -> bool:
 def as_plain_tensors() -> AbstractContextManager[None]:
     """Return a context in which no tensor's `__torch_function__` runs."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_fake_mode() -> AbstractContextManager[Any]:
+    """Return a context in which operators run on real tensors, even under a `FakeTensorMode`."""
+    return torch._subclasses.fake_tensor.unset_fake_temporarily()
 
 
 def step_hooks(optimizer: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_memfix.patches.common import aliases
+from megatron_memfix.runtime import torch_compat
 
 
 class Store(Protocol):
@@ -90,8 +91,9 @@ class _Hooks:
 
 
 def _lies_in(view: Tensor, source: Tensor) -> bool:
-    if view.untyped_storage() is not source.untyped_storage() or view.dtype != source.dtype:
-        return False
+    with torch_compat.as_plain_tensors():  # A parked weight that is asked for its storage stays on the card.
+        if view.untyped_storage() is not source.untyped_storage() or view.dtype != source.dtype:
+            return False
     first = view.storage_offset() - source.storage_offset()
     last = first + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
     return bool(first >= 0 and last < source.numel())

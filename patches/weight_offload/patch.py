@@ -42,6 +42,13 @@ MATRIX_OWNERS = {
         for name in ("ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding")
     ),
 }
+# These take their submodules' weights past the submodule, to a compiled function or to a fast path for plain tensors.
+# A parked weight would split the first and turn off the second, so theirs stay on the card.
+DIRECT_READERS = {
+    f"{mcore.CORE}.transformer.hyper_connection.HyperConnectionModule",
+    "torch.nn.modules.activation.MultiheadAttention",
+    "torch.nn.modules.transformer.TransformerEncoderLayer",
+}
 
 
 @dataclass
@@ -186,7 +193,8 @@ def _register(owner: nn.Module, modules: Sequence[nn.Module | None], tier: Tier,
     from megatron.core import parallel_state
 
     parts = [each for module in modules if module is not None for each in module.modules()]
-    tables = [each._parameters for each in parts if _owns_matrices(each)]
+    staying = {each for part in parts if _is_any(part, DIRECT_READERS) for each in part.modules()}
+    tables = [each._parameters for each in parts if _is_any(each, MATRIX_OWNERS) and each not in staying]
 
     def block(of_experts: bool, replicas: dist.ProcessGroup) -> Block:
         def frozen() -> Iterator[Tensor]:
@@ -205,8 +213,8 @@ def _register(owner: nn.Module, modules: Sequence[nn.Module | None], tier: Tier,
     return unit
 
 
-def _owns_matrices(module: nn.Module) -> bool:
-    return any(f"{each.__module__}.{each.__name__}" in MATRIX_OWNERS for each in type(module).__mro__)
+def _is_any(module: nn.Module, classes: set[str]) -> bool:
+    return any(f"{each.__module__}.{each.__name__}" in classes for each in type(module).__mro__)
 
 
 def _adapter_bytes(models: Sequence[nn.Module]) -> int:

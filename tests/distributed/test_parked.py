@@ -1,5 +1,6 @@
 """A parked tensor behaves as if it had stayed, and the host's ledger counts a node's ranks together."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -12,8 +13,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
+from megatron_memfix.patches.common import kept_graph
 from megatron_memfix.rules.memory import GIB, PAGE_BYTES
+from megatron_memfix.rules.streaming import Tier
 from megatron_memfix.runtime import handshake, host_ledger, parked, pinned, stats
 from megatron_memfix.runtime.parked import Block
 from megatron_memfix.runtime.session import session
@@ -190,17 +194,97 @@ def test_a_copy_is_plain_and_whole():
     assert warm.call(_copy_a_parked_tensor) == [(True, True, True, [2.0] * 4, {"label": "own"})]
 
 
-def _take_its_address():
+def _take_its_address(method, is_watched):
     module, block = linear()
     block.leave()
-    module.weight.data_ptr()
+    if not is_watched:
+        block.forget()
+    getattr(module.weight, method)()
     held = block.leave()
     parked.forget_addresses()
     return held, block.leave()
 
 
-def test_an_address_is_not_reused_before_the_next_micro_batch():
-    assert warm.call(_take_its_address) == [(False, True)]
+@pytest.mark.parametrize("is_watched", [True, False])
+@pytest.mark.parametrize("method", ["data_ptr", "untyped_storage", "storage"])
+def test_an_address_is_not_reused_before_the_next_micro_batch(method, is_watched):
+    assert warm.call(_take_its_address, method, is_watched) == [(False, True)]
+
+
+def _look_at_its_storage_ourselves():
+    module, block = linear()
+    assert block.leave()
+    block.forget()
+    block.measure()
+    kept_graph._lies_in(module.weight, torch.ones(1))
+    return block.leave()
+
+
+def test_the_plugins_own_look_at_a_storage_keeps_nothing_on_the_card():
+    assert warm.call(_look_at_its_storage_ourselves) == [True]
+
+
+COMPILED = (
+    lambda inputs, weight: torch.matmul(inputs, weight.t()).sigmoid(),
+    lambda inputs, weight: F.linear(inputs * 2, weight) / weight.shape[0],
+    lambda inputs, weight: (inputs @ weight[:8].T).exp() + weight.norm(),
+    lambda inputs, weight: inputs @ weight.mul_(0.5),
+)
+
+
+def _use_in_compiled_functions():
+    torch._dynamo.config.disable = False  # The stand-in turns Dynamo off.
+    (module, block), (twin, _) = linear(), linear()
+
+    def result(function, weight):
+        output = function(inputs := torch.ones(2, 32, requires_grad=True), weight)
+        return output.tolist(), torch.autograd.grad(output.sum(), inputs)[0].tolist()
+
+    for function in COMPILED:
+        compiled = torch.compile(function, backend="aot_eager")
+        for move in (bool, block.start_returning, block.forget):
+            parked.forget_addresses()
+            assert block.leave()
+            move()
+            assert result(compiled, module.weight) == result(function, twin.weight)
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_a_compiled_function_fetches_it():
+    assert warm.call(_use_in_compiled_functions)[0] > 0
+
+
+def _use_under_a_fake_mode():
+    (module, block), (twin, _) = linear(), linear()
+    assert block.leave()
+    with FakeTensorMode() as mode:
+        shape = mode.from_tensor(module.weight).shape
+    return shape, torch.equal(module.weight, twin.weight)
+
+
+def test_a_fake_mode_sees_its_shape_and_leaves_its_values():
+    assert warm.call(_use_under_a_fake_mode) == [((32, 32), True)]
+
+
+def _stream_beside_direct_readers():
+    from megatron.core import parallel_state
+    from megatron.core.transformer import TransformerConfig
+
+    from megatron_memfix.patches.weight_offload import patch
+
+    parallel_state.initialize_model_parallel()
+    readers = [nn.MultiheadAttention(8, 2), nn.TransformerEncoderLayer(8, 2, 16)]
+    with contextlib.suppress(ModuleNotFoundError):  # It came with megatron-core 0.20.
+        from megatron.core.transformer.hyper_connection import HyperConnectionModule
+
+        readers.append(HyperConnectionModule(TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=2), 1))
+    layer = nn.Sequential(nn.Linear(8, 8), *readers)
+    patch._register(layer, [layer], Tier.LAYER, 0).leave()
+    return [name for name, each in layer.named_parameters() if type(each) is not nn.Parameter]
+
+
+def test_weights_that_a_module_reads_past_their_own_stay_plain():
+    assert warm.call(_stream_beside_direct_readers) == [["0.weight"]]
 
 
 def _leave_while_held():

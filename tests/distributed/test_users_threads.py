@@ -2,6 +2,7 @@
 
 import copy
 import io
+import logging
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from megatron_memfix.rules.streaming import Tier
 from megatron_memfix.runtime import grace_period, parked, static_memory, stats
 from megatron_memfix.runtime.parked import Block
 from megatron_memfix.runtime.session import session
+from megatron_memfix.tools.standin import memory
 from tests.utils import warm
 
 pytestmark = pytest.mark.slow
@@ -149,6 +151,30 @@ def _use_while_it_moves():
 
 def test_another_thread_may_read_write_save_and_copy_while_it_moves():
     assert warm.call(_use_while_it_moves) == [[(1024.0 * count, True) for count in range(1, 201)]]
+
+
+def _warn_during_a_move():
+    (weight, block, _), free = parkable(), []
+
+    def is_free():
+        if taken := parked._LOCK.acquire(blocking=False):
+            parked._LOCK.release()
+        return taken
+
+    class Handler(logging.Handler):
+        def emit(self, record):
+            free.append(in_a_thread(is_free))
+
+    stats.logger.addHandler(Handler())
+    memory.register = lambda address, size, flags: 2  # This makes the move warn.
+    assert block.leave()
+    block.before_fault = lambda blocks: stats.warn("the host is full")
+    weight.sum()
+    return free
+
+
+def test_no_warning_is_logged_under_the_lock_that_a_thread_needs_to_log_a_weight():
+    assert warm.call(_warn_during_a_move) == [[True, True]]
 
 
 def _read_while_swift_offloads():
