@@ -40,4 +40,5 @@ def install() -> None:
         integration.install()
     raise_limit = partial(torch_compat.raise_recompile_limit, least=COMPILED_VARIANTS)
     wrapt.register_post_import_hook(raise_limit, "torch._dynamo.config")
+    wrapt.register_post_import_hook(torch_compat.hide_from_dynamo, "torch._dynamo.trace_rules")
     handshake.publish()

@@ -28,7 +28,7 @@ from megatron_memfix.runtime.host_copy import HostCopy, SharedCopy
 from megatron_memfix.runtime.session import session
 from megatron_memfix.runtime.torch_compat import Need, as_plain_tensors
 
-NEEDS = Need.USE_COUNTS, Need.FAKE_MODE, Need.PINNED_CACHE
+NEEDS = Need.USE_COUNTS, Need.REAL_TENSORS, Need.PINNED_CACHE
 ATTRIBUTE = "_memfix_block"
 BYPASSED = (
     "megatron-memfix: this tensor waits on the host, since the card lacks room for it, and this call cannot fetch it. "
@@ -55,6 +55,13 @@ _LOCK = threading.RLock()
 def _locked() -> Iterator[None]:
     """Keep other threads from reading or moving tensors. One that logs a weight waits here with its handler's lock."""
     with stats.deferred_warnings(), _LOCK:
+        yield
+
+
+@contextlib.contextmanager
+def _moving() -> Iterator[None]:
+    """Lock, and work on real tensors. A fake or a wrapped one would otherwise take the place of a weight's values."""
+    with _locked(), torch_compat.untransformed():
         yield
 
 
@@ -100,7 +107,7 @@ class Block:
         self.is_blank = not any(each._version for each in self._members())
         return self.is_blank
 
-    @_locked()
+    @_moving()
     def start_leaving(self) -> bool:
         """Start making the host's copy current, and return whether it will be. Raise HostFull if there is no room."""
         with as_plain_tensors():
@@ -120,7 +127,7 @@ class Block:
             self.watch(each)
         return True
 
-    @_locked()
+    @_moving()
     def leave(self) -> bool:
         """Free its device memory, and return whether that could be done. Raise HostFull as `start_leaving` does."""
         if not self.is_away and self.start_leaving():
@@ -134,7 +141,7 @@ class Block:
                     self.is_away = True
         return self.is_away
 
-    @_locked()
+    @_moving()
     def start_returning(self) -> None:
         if not self.is_away:
             return
@@ -147,13 +154,13 @@ class Block:
                 each.data = data
         self.is_away = False
 
-    @_locked()
+    @_moving()
     def fetch(self) -> None:
         """Have its values on the device, as far as the current stream can tell."""
         self.start_returning()
         self._wait()
 
-    @_locked()
+    @_moving()
     def forget(self) -> None:
         """Fetch it and stop watching it, since it may change unseen. Its next departure writes it back."""
         self.fetch()
@@ -322,7 +329,7 @@ class _Watching:
                 return function(*args, **kwargs)
             if args and _changes_nothing(name, function, args, kwargs):
                 return args[0]
-            with _locked(), torch_compat.without_fake_mode():  # A compiler inspects real tensors under that mode.
+            with _moving():
                 tensors: list[Any] = [each for each in tree_leaves((args, kwargs)) if isinstance(each, _Watching)]
                 for block in fetch(tensors):
                     if name not in _READERS or "out" in kwargs:
@@ -386,7 +393,7 @@ def _share_with_own_stream(tensors: list[Tensor]) -> None:
             each.record_stream(own)
 
 
-@_locked()
+@_moving()
 def _plain_alias(tensor: Any) -> Any:
     """Fetch a tensor, and return an alias with its attributes, in its plain class."""
     for block in fetch([tensor]):

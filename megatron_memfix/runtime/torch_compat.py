@@ -4,7 +4,7 @@ The probes only look names up. Running a backward pass here would start autograd
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from functools import cache
 from typing import Any
@@ -25,7 +25,7 @@ class Need(Enum):
     DEVICE_ASSERTIONS = "assertions that run on the device"  # `kernels/row_map.py` makes them.
     PINNED_CACHE = "a way to unpin cached host memory"
     USE_COUNTS = "a way to count the holders of a tensor, and to guard its memory"
-    FAKE_MODE = "a way to step out of a compiler's fake tensors"
+    REAL_TENSORS = "a way to step out of fake tensors and function transforms"
     BACKENDS = "a way to list the process groups' backends"
 
 
@@ -41,7 +41,7 @@ def is_available(need: Need) -> bool:
         Need.STORE: lambda: (dist.distributed_c10d._get_default_store, dist.distributed_c10d._world.pg_map),
         Need.BACKENDS: lambda: (dist.distributed_c10d._world.pg_map, dist.ProcessGroup._get_backend),
         Need.USE_COUNTS: lambda: (is_unshared(leaf), is_in_backward(), torch._C._set_storage_data_ptr_access_error_msg),
-        Need.FAKE_MODE: without_fake_mode,
+        Need.REAL_TENSORS: untransformed()(bool),
         Need.DEVICE_ASSERTIONS: lambda: torch.ops.aten._assert_async.msg,
         Need.PINNED_CACHE: lambda: torch.backends.cuda.is_built() and torch._C._host_emptyCache,
     }
@@ -131,9 +131,11 @@ def as_plain_tensors() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def without_fake_mode() -> AbstractContextManager[Any]:
-    """Return a context in which operators run on real tensors, even under a `FakeTensorMode`."""
-    return torch._subclasses.fake_tensor.unset_fake_temporarily()
+@contextmanager
+def untransformed() -> Iterator[None]:
+    """Have operators make real tensors, even under a `FakeTensorMode` or a transform such as `torch.func.grad`."""
+    with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch._C._DisableFuncTorch():
+        yield
 
 
 def step_hooks(optimizer: Any) -> list[Any]:
@@ -179,6 +181,15 @@ def allocator_settings() -> str:
 def set_allocator_settings(text: str) -> None:
     setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings
     setter(text)
+
+
+def hide_from_dynamo(trace_rules: Any) -> None:
+    """Have a compiled module break its graph at the plugin's code. Upstream's code that this calls is still compiled.
+
+    Dynamo would otherwise trace the plugin's copies, streams and autograd graphs, whose order it need not keep.
+    """
+    if hasattr(trace_rules, "add"):
+        trace_rules.add("megatron_memfix")
 
 
 def raise_recompile_limit(dynamo_config: Any, least: int) -> None:

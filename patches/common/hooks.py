@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
-from types import CodeType, ModuleType
+from functools import partial, wraps
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Generic, TypeVar
 
 import wrapt
@@ -126,15 +126,30 @@ class Hook:
                 path, _, name = site.target.rpartition(".")
                 if path and name not in vars(_find(module, path)):
                     self.heir = _find(module, path)
-                wrapt.wrap_function_wrapper(module, site.target, self._call)
+                parent, name, stock = wrapt.resolve_path(module, site.target)
+                setattr(parent, name, self._around(stock))
 
-    def _call(self, stock: Callable[..., Any], instance: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _around(self, stock: Any) -> Any:
+        """Return what takes the site's place. A function gets a plain one, since Dynamo sees through a proxy."""
+        if type(stock) is not FunctionType:
+            return wrapt.FunctionWrapper(stock, lambda *call: self._prepare(*call)())
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return self._prepare(stock, None, args, kwargs)()
+
+        def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._prepare(MethodType(stock, instance), instance, args, kwargs)()
+
+        return wraps(stock)(method if "." in self.site.target else function)
+
+    def _prepare(self, stock: Any, instance: Any, args: tuple, kwargs: dict[str, Any]) -> Callable[[], Any]:
+        """Return the call to make. Making it here would leave one more frame in a user's traceback."""
         if self.heir is not None and instance is not None:
             # A subclass may have another base in between, and another library may wrap a base's method later.
             stock = getattr(super(self.heir, instance), self.site.target.rpartition(".")[2])
         if self.wrapper is None or not is_on(self.owner, self.part):
-            return stock(*args, **kwargs)
-        return self.wrapper(Call(stock, instance, args, kwargs, self.positions))
+            return partial(stock, *args, **kwargs)
+        return partial(self.wrapper, Call(stock, instance, args, kwargs, self.positions))
 
 
 @dataclass

@@ -86,6 +86,7 @@ def scope() -> object:
     return session.state(_Running).scope
 
 
+@torch.compiler.disable  # Inside a module that the user has compiled, torch refuses a change of stance.
 def run(probe: Probe, stock: Pass, patched: Mapping[str, Pass]) -> dict[str, SkipReason]:
     """Return why each patch that differs from stock on any rank must be skipped. It is a collective.
 

@@ -196,6 +196,14 @@ def test_streaming_goes_on_beside_the_users_code(plugin, flags, tiny, tmp_path):
     assert last["trained_classes"] == ["Parameter"]
 
 
+@extended
+def test_streaming_goes_on_in_a_compiled_module(tiny, tmp_path):
+    flags = tiny("llama", "text") | {"train_iters": 3}
+    run = patched(flags, tmp_path / "patched", static.compiles_the_mlps, static.record_moves, ranks=1)
+    assert_same_bits(stock(flags, tmp_path / "stock", static.compiles_the_mlps, ranks=1), run)
+    assert moves(run)[-2]["away_bytes"] > 0 and moves(run)[-2]["on_card"]["weights"] <= 3
+
+
 def test_a_thread_of_the_users_reads_true_weights_throughout(tiny, tmp_path):
     flags = tiny("llama", "text") | BF16
     run = patched(flags, tmp_path / "patched", static.reads_in_a_thread, static.record_moves)

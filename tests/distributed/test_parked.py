@@ -95,6 +95,7 @@ USES = (
     lambda module: saved_and_loaded(module.weight),
     _gradient_of_input,
     _edit_in_backward,
+    lambda module: torch.func.grad(lambda inputs: module(inputs).sum())(torch.ones(32)),
     _trained,
     _saved_with_another_gradient,
     lambda module: module(torch.ones(2, 32).as_subclass(Doubling)),
@@ -257,6 +258,9 @@ def test_a_compiled_function_fetches_it():
 def _use_under_a_fake_mode():
     (module, block), (twin, _) = linear(), linear()
     assert block.leave()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        block.start_returning()
+        assert block.leave() and copy.deepcopy(module) and block.leave()
     with FakeTensorMode() as mode:
         shape = mode.from_tensor(module.weight).shape
     return shape, torch.equal(module.weight, twin.weight)

@@ -144,6 +144,16 @@ def edits_weights_between_steps():
     wrap(TRAINER, "BaseMegatronTrainer.train_step", train_step)
 
 
+def compiles_the_mlps():
+    def compile_them(trainer):
+        torch._dynamo.config.disable = False  # The stand-in turns Dynamo off.
+        for name, module in trainer.unwrapped_models[0].named_modules():
+            if name.endswith(".mlp"):
+                module.compile(backend="aot_eager")
+
+    plugins.before_training(compile_them)
+
+
 def reads_in_a_thread():
     """Its thread calls a method of each weight again and again, from the first step to the end."""
 
