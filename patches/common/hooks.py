@@ -137,8 +137,10 @@ class Hook:
         def function(*args: Any, **kwargs: Any) -> Any:
             return self._prepare(stock, None, args, kwargs)()
 
-        def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return self._prepare(MethodType(stock, instance), instance, args, kwargs)()
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if not args or args[0] is None or not isinstance(args[0], self.heir or object):
+                return stock(*args, **kwargs)  # It was called through its class, and not on one of its instances.
+            return self._prepare(MethodType(stock, args[0]), args[0], args[1:], kwargs)()
 
         return wraps(stock)(method if "." in self.site.target else function)
 

@@ -55,6 +55,27 @@ def test_the_model_the_checkpoint_and_the_layer_each_have_one_wrapper():
     assert [counts[site] for site in sites] == [1] * len(sites)
 
 
+class Base:
+    def pair(self, value):
+        return value, "stock"
+
+
+class Heir(Base):
+    pass
+
+
+def _call_a_hooked_method_each_way():
+    site = hooks.Site(__name__, "Heir.pair", ("value",))
+    hooks.hook(hooks.BUDGET, site, lambda call: (call()[0], type(call.instance).__name__))
+    calls = Heir().pair(1), Heir.pair(Heir(), value=2), Heir.pair(self=Heir(), value=3)
+    return *calls, Heir.pair(None, 4), Heir.pair(Base(), 5)
+
+
+def test_a_hooked_method_takes_every_call_that_stocks_does():
+    expected = (1, "Heir"), (2, "Heir"), (3, "stock"), (4, "stock"), (5, "stock")
+    assert warm.call(_call_a_hooked_method_each_way) == [expected]
+
+
 def _beside_another_library(comes_first, options):
     """How often its wrappers ran in a stock step and in a short one, and the calls of the patches."""
     from megatron.core.models.common.language_module.language_module import LanguageModule
