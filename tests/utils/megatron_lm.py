@@ -76,9 +76,10 @@ def execute(run: PretrainRun, checkout: Path, folder: Path) -> Path:
     env = runs.prepare(replace(run, env={"CUDA_DEVICE_MAX_CONNECTIONS": "1"} | run.env), folder)
     env["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(checkout), env["PYTHONPATH"]])  # Both have a `tests`.
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={run.ranks}"]
-    torchrun += [f"--master-addr={env['MASTER_ADDR']}", f"--master-port={env['MASTER_PORT']}"]
-    command = [*torchrun, str(checkout / run.command), *run.words(folder)]
-    return runs.supervise(command, env, folder, run.timeout_seconds)
+    with runs.reserved_port() as port:
+        torchrun += [f"--master-addr={env['MASTER_ADDR']}", f"--master-port={port}"]
+        command = [*torchrun, str(checkout / run.command), *run.words(folder)]
+        return runs.supervise(command, env, folder, run.timeout_seconds)
 
 
 class PretrainRecorder(Recorder):

@@ -20,7 +20,11 @@ CONTEXT.set_forkserver_preload(["tests.utils.preload"])
 
 def execute(run, folder):
     """Like `runs.execute`. When one rank fails the others are killed, as torchrun does."""
-    env = runs.prepare(run, folder)
+    with runs.reserved_port() as port:
+        return _supervise(run, folder, runs.prepare(run, folder) | {"MASTER_PORT": port})
+
+
+def _supervise(run, folder, env):
     ranks = [CONTEXT.Process(target=_rank, args=(run, folder, env, rank)) for rank in range(run.ranks)]
     for rank in ranks:
         rank.start()

@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -118,16 +119,13 @@ class RunFailed(RuntimeError):
 
 
 def prepare(run: Run, folder: Path) -> dict[str, str]:
-    """Makes the run's folder, and returns its environment."""
+    """Make the run's folder, and return its environment, all but MASTER_PORT."""
     (folder / "site").mkdir(parents=True)
     (folder / "run.pickle").write_bytes(pickle.dumps(run))
     (folder / "site" / "sitecustomize.py").write_text(
         "import os\nif 'LOCAL_RANK' in os.environ:\n"
         "    from megatron_memfix.tools.doctor import worker\n    worker.start()\n"
     )
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     env = {name: value for name, value in os.environ.items() if not name.startswith(settings.SWITCH)}
     env |= {
         RUN_FILE: str(folder / "run.pickle"),
@@ -137,7 +135,6 @@ def prepare(run: Run, folder: Path) -> dict[str, str]:
         "NNODES": "1",
         "NODE_RANK": "0",
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
     }
     if run.on_gpu:
         env |= {"NVIDIA_TF32_OVERRIDE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # TF32 would blur the comparison
@@ -146,6 +143,18 @@ def prepare(run: Run, folder: Path) -> dict[str, str]:
         env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         env["TRITON_INTERPRET"] = str(int(run.interpret_kernels))
     return env | run.env
+
+
+@contextlib.contextmanager
+def reserved_port() -> Iterator[str]:
+    """Hold a free port for a run's ranks to meet on, so that the kernel gives it to nobody else while they import.
+
+    torch's store can still listen there, since both sockets set SO_REUSEADDR and this one never listens.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield str(holder.getsockname()[1])
 
 
 def first_devices(visible: str | None, count: int) -> str:
@@ -157,7 +166,8 @@ def execute(run: Run, folder: Path) -> Path:
     """Run the `megatron` command and return its folder. Raise RunFailed unless it ends well, and in time."""
     env = prepare(run, folder)
     command = [sys.executable, "-m", "swift.cli._megatron.main", run.command, *run.words(folder)]
-    return supervise(command, env, folder, run.timeout_seconds)
+    with reserved_port() as port:
+        return supervise(command, env | {"MASTER_PORT": port}, folder, run.timeout_seconds)
 
 
 def supervise(command: list[str], env: dict[str, str], folder: Path, timeout_seconds: float) -> Path:

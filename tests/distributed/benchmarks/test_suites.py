@@ -1,9 +1,9 @@
 """Both suites at toy size on the CPU. They check the suites, and time nothing."""
 
+import itertools
 import json
 import math
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -71,10 +71,12 @@ def test_a_broken_stock_run_does_not_excuse_a_patched_one():
     assert "expert" in layers.judge(broken, broken)["problem"]
 
 
+# A sweep also uses the ports after its own. These lie below the range that the kernel hands out to other tests' ranks.
+SWEEP_PORTS = itertools.count(20_000 + os.getpid() % 90 * 100, 10)
+
+
 def start_nodes(output, *options):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = next(SWEEP_PORTS)
     env = os.environ | {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     command = [
         sys.executable,
