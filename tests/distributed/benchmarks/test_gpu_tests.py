@@ -42,7 +42,7 @@ def test_it_runs_marked_tests_wherever_they_are_and_skips_only_for_a_missing_pac
 @pytest.mark.slow
 @pytest.mark.extended
 def test_it_finds_every_file_in_which_pytest_finds_the_mark():
-    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "gpu"]
+    command = [sys.executable, "-m", "pytest", "--collect-only", "--verbosity=-1", "-m", "gpu"]
     lines = subprocess.check_output(command, cwd=gpu_tests.ROOT, text=True).splitlines()
     marked = {line.partition("::")[0] for line in lines if line.startswith("tests/") and "::" in line}
     assert marked and marked <= set(gpu_tests.files())
